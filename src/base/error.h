@@ -1,0 +1,50 @@
+// The one exception of the core. Its message names the cause, the state it leaves and the remedy.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace pagewell {
+
+enum class Code : std::uint8_t {
+  invalid_argument,  // The caller's input is wrong.
+  out_of_memory,     // Memory or addresses ran out, or a limit was reached.
+  unavailable,       // No such device, library or capability.
+  wrong_state,       // Right call, wrong moment: during a capture, after a fork.
+  driver,            // The vendor's driver or the system failed.
+  internal,          // An invariant is broken.
+};
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+class Error : public std::runtime_error {
+ public:
+  template <class... Parts>
+  explicit Error(Code code, const Parts&... parts) : std::runtime_error{concat(parts...)}, code_{code} {}
+
+  [[nodiscard]] Code code() const { return code_; }
+
+ private:
+  Code code_;
+};
+
+/// Runs `step` and says whether it worked. For clean-up and for work that is tried again later, where an error has
+/// nowhere to go.
+template <class Step>
+bool attempt(const Step& step) noexcept {
+  try {
+    step();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+}  // namespace pagewell

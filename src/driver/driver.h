@@ -1,0 +1,83 @@
+// What the heap needs from one device.
+//
+// A *page* is a piece of physical memory with no address. A *reservation* is a range of addresses with no memory.
+// A *mapping* puts one whole page at one place in a reservation.
+//
+// Every call may come from any thread. A call that fails throws `Error` and has changed nothing; exhaustion is
+// `Code::out_of_memory`. No memory call waits for queued work: ordering is the caller's job.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/units.h"
+
+namespace pagewell {
+
+enum class PageHandle : std::uint64_t {};
+enum class Event : std::uintptr_t {};
+enum class Stream : std::uintptr_t {};  // The vendor's handle. Zero is the default stream.
+
+struct Capabilities {
+  Bytes alignment;            // Of every block. A power of two, like both page sizes.
+  Bytes small_page;           // The least that can be mapped.
+  Bytes large_page;           // Large enough for driver calls not to matter. May equal `small_page`.
+  Bytes largest_reservation;  // A multiple of `large_page`.
+  bool aliasing;              // One page may have several mappings at once.
+  bool asynchronous;          // Streams queue work. If not, every event has always finished.
+  bool overcommits;           // Pages cost nothing until written, so their sum may pass the device's total.
+};
+
+struct DeviceMemory {
+  Bytes free;
+  Bytes total;
+};
+
+class Driver {
+ public:
+  Driver() = default;
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  virtual ~Driver() = default;
+
+  /// For messages: "cuda:0", "cpu".
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual Capabilities capabilities() const = 0;
+  virtual DeviceMemory memory() = 0;
+
+  /// `size` is a multiple of `large_page`, and the result is aligned to `large_page`.
+  virtual Address reserve(Bytes size) = 0;
+  /// Takes exactly one reservation, with nothing mapped in it.
+  virtual void unreserve(Range reservation) = 0;
+
+  /// `size` is one of the two page sizes.
+  virtual PageHandle create(Bytes size) = 0;
+  /// The page has no mapping left.
+  virtual void release(PageHandle page) = 0;
+
+  /// Maps `pages`, each `page_size` long, end to end from `start`: unmapped addresses of one reservation, aligned to
+  /// `page_size`. They are usable on return, by granted peers too. A page that had no mapping has unknown contents.
+  virtual void map(Address start, Bytes page_size, std::span<const PageHandle> pages) = 0;
+  /// Removes whole, adjacent mappings of one reservation. No unfinished work uses them.
+  virtual void unmap(Range range) = 0;
+
+  /// Lets the same vendor's device number `peer` use the ranges in `mapped` and every later mapping. A failed call
+  /// may have granted some.
+  virtual void grant(int peer, std::span<const Range> mapped) = 0;
+
+  virtual Event create_event() = 0;
+  /// The event need not have finished.
+  virtual void destroy_event(Event event) = 0;
+  /// Makes `event` stand for the work queued on `stream` so far. `Code::wrong_state` if the stream is capturing.
+  virtual void record(Event event, Stream stream) = 0;
+  /// The same for every stream of the device, destroyed ones included. It may wait. Not during a capture.
+  virtual void record_all(Event event) = 0;
+  virtual bool finished(Event event) = 0;
+  /// Blocks the calling thread until the event has finished.
+  virtual void wait_on_host(Event event) = 0;
+  /// Makes later work on `stream` wait for what the event stands for now. `Code::wrong_state` if it is capturing.
+  virtual void wait_on_stream(Stream stream, Event event) = 0;
+};
+
+}  // namespace pagewell

@@ -1,0 +1,38 @@
+// The drivers that pagewell ships. Nothing touches a device until one is opened.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "driver/driver.h"
+
+namespace pagewell {
+
+enum class DeviceKind : std::uint8_t { host, cuda };
+
+struct Device {
+  DeviceKind kind = DeviceKind::host;
+  int index = 0;
+
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+/// The machine's own memory, private to the process: a forked child gets it copy-on-write.
+std::unique_ptr<Driver> open_host_driver();
+
+/// Loads `libcuda.so.1` and retains the device's primary context. `Code::unavailable` if either is missing.
+std::unique_ptr<Driver> open_cuda_driver(int index);
+
+/// A device with no memory behind its addresses and no work in its streams.
+std::unique_ptr<Driver> open_simulated_driver(Capabilities capabilities, Bytes total);
+
+/// What the CUDA driver declares on a device with the usual 2 MiB granularity.
+inline constexpr Capabilities cuda_capabilities{.alignment = 512_B,
+                                                .small_page = 2_MiB,
+                                                .large_page = 32_MiB,
+                                                .largest_reservation = 16384_GiB,
+                                                .aliasing = true,
+                                                .asynchronous = true,
+                                                .overcommits = false};
+
+}  // namespace pagewell

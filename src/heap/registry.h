@@ -1,0 +1,24 @@
+// The process's heaps, one a device. They are never destroyed, since tensors are freed until the very end, and a fork
+// leaves none of them locked.
+#pragma once
+
+#include <vector>
+
+#include "driver/drivers.h"
+#include "heap/heap.h"
+
+namespace pagewell {
+
+/// Devices of one kind are numbered below this, as in PyTorch.
+inline constexpr int max_devices = 128;
+
+/// The device's heap, opened on first use.
+Heap& open_heap(Device device);
+
+/// Null until the heap is open. Takes no lock and touches no device.
+Heap* find_heap(Device device) noexcept;
+
+/// The devices whose heaps are open, in the order of opening.
+std::vector<Device> open_devices();
+
+}  // namespace pagewell

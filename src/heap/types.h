@@ -1,0 +1,101 @@
+// The values that pass through the heap's interface.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "base/units.h"
+#include "driver/driver.h"
+
+namespace pagewell {
+
+/// Names a private pool. All zeroes is the general heap.
+struct PoolId {
+  std::uint64_t first = 0;
+  std::uint64_t second = 0;
+
+  friend auto operator<=>(const PoolId&, const PoolId&) = default;
+};
+
+struct StreamRef {
+  Stream handle{};
+  /// Its owner may destroy it at any time, so the heap waits for the whole device rather than record events on it.
+  bool transient = false;
+
+  friend bool operator==(const StreamRef&, const StreamRef&) = default;
+};
+
+struct Request {
+  Bytes size{};
+  StreamRef stream{};
+  PoolId pool{};
+};
+
+struct Block {
+  Address address{};
+  Bytes size{};  // Rounded.
+  Bytes requested{};
+  Stream stream{};
+  PoolId pool{};
+
+  friend bool operator==(const Block&, const Block&) = default;
+};
+
+/// Where a private pool gets memory, if not from the heap's pages. Called under the heap's lock.
+class SegmentSource {
+ public:
+  virtual ~SegmentSource() = default;
+  /// Zero means out of memory.
+  virtual Address allocate(Bytes size, Stream stream) = 0;
+  virtual void free(Range segment) = 0;
+};
+
+/// A run of held addresses. A page with several mappings is shown at one, so the sizes sum to the held bytes.
+struct Segment {
+  enum class Use : std::uint8_t { free, owned, awaiting_streams };
+  struct Part {
+    Bytes size{};
+    Bytes requested{};
+    Use use = Use::free;
+
+    friend bool operator==(const Part&, const Part&) = default;
+  };
+
+  Range range;
+  Stream stream{};
+  PoolId pool{};
+  bool small = false;        // It is made of small pages, or was taken from a source for small blocks.
+  bool from_source = false;  // It is exactly one `SegmentSource::allocate`.
+  std::uint32_t serial = 0;  // Rises with the order in which the addresses were obtained.
+  std::vector<Part> parts;   // They tile `range`, in order.
+
+  friend bool operator==(const Segment&, const Segment&) = default;
+};
+
+/// One step of a heap's history. Undoing the steps, newest first, from `Heap::inspect` gives every earlier state.
+struct Change {
+  enum class Kind : std::uint8_t {
+    allocated,        // For these three, the size is as requested.
+    free_requested,   //
+    free_completed,   //
+    mapped,           // The range joins the segments.
+    unmapped,         // It leaves them.
+    source_obtained,  // A whole segment came from a pool's source.
+    source_returned,  // It is about to go back.
+  };
+
+  Kind kind{};
+  Range range;
+  Stream stream{};
+  PoolId pool{};
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  /// Runs under the heap's lock, on the thread that caused the change. It must not call the heap.
+  virtual void changed(const Change& change) noexcept = 0;
+};
+
+}  // namespace pagewell
