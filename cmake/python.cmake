@@ -1,0 +1,16 @@
+# pagewell._core, and the sources from which the PyTorch layer is compiled on first use.
+
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+# NOMINSIZE, since replay's loop over a snapshot's events is in the bindings.
+nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_compile_options(_core PRIVATE -Wall -Wextra)
+target_link_libraries(_core PRIVATE pagewell)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+
+install(TARGETS _core LIBRARY DESTINATION .)
+install(DIRECTORY src/ DESTINATION _src FILES_MATCHING PATTERN *.h PATTERN capi EXCLUDE PATTERN replay EXCLUDE)
+install(DIRECTORY src/torch DESTINATION _src)
