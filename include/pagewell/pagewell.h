@@ -1,0 +1,75 @@
+/* pagewell's C interface. docs/c-api.md has an example.
+ *
+ * Any thread may call any function. A call that fails has lost nothing, and pagewell_last_error says what to do.
+ * A stream is a cudaStream_t or CUstream that is not being captured. NULL is the legacy default stream, and the only
+ * stream of the CPU.
+ */
+#ifndef PAGEWELL_PAGEWELL_H
+#define PAGEWELL_PAGEWELL_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Later versions may add codes. Treat one that you do not know as a failure. */
+typedef int32_t pagewell_status;
+enum {
+  PAGEWELL_OK = 0,
+  PAGEWELL_INVALID_ARGUMENT = 1,
+  PAGEWELL_OUT_OF_MEMORY = 2, /* Memory or addresses ran out, or a limit was reached. */
+  PAGEWELL_UNAVAILABLE = 3,   /* This machine lacks the device or its driver. */
+  PAGEWELL_WRONG_STATE = 4,   /* Right call, wrong moment: during a capture, after a fork. */
+  PAGEWELL_DRIVER_ERROR = 5,  /* The vendor's driver or the system failed. */
+  PAGEWELL_INTERNAL_ERROR = 6
+};
+
+enum { PAGEWELL_CPU = 0, PAGEWELL_CUDA = 1 };
+
+typedef struct pagewell_device {
+  int32_t kind;  /* PAGEWELL_CPU or PAGEWELL_CUDA. */
+  int32_t index; /* CUDA's device number. Zero for the CPU. */
+} pagewell_device;
+
+/* Later versions may add fields at the end. */
+typedef struct pagewell_stats {
+  uint64_t struct_size; /* Set it to sizeof(pagewell_stats). It comes back as the number of bytes filled. */
+  uint64_t live_bytes;  /* In blocks, as requested. */
+  uint64_t held_bytes;  /* In physical pages. */
+  uint64_t peak_live_bytes;
+  uint64_t peak_held_bytes;
+  uint64_t idle_bytes;   /* Held in pages that any block may take. */
+  uint64_t pinned_bytes; /* Held for private pools, such as those of CUDA graphs. */
+  uint64_t driver_calls;
+} pagewell_stats;
+
+/* Sets *pointer to a block of `size` bytes, ready for work queued on `stream` from now on, or to NULL on failure.
+ * `size` is not zero. The first call for a device opens it. */
+pagewell_status pagewell_allocate(pagewell_device device, size_t size, void* stream, void** pointer);
+
+/* Does not wait: work already queued on the block's stream may go on using it. NULL is accepted and ignored. */
+pagewell_status pagewell_free(pagewell_device device, void* pointer);
+
+/* Declares that `stream`, of `stream_device`, uses the block too. Once freed, the block is not reused until the work
+ * then queued on that stream has finished. */
+pagewell_status pagewell_record_stream(pagewell_device device, void* pointer, pagewell_device stream_device,
+                                       void* stream);
+
+/* A device that has not been opened reads as zeroes, and stays unopened. */
+pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats);
+
+/* Waits for every open device, then gives its idle pages back. */
+pagewell_status pagewell_trim(void);
+
+/* The cause and remedy of this thread's latest failure, or "". Never NULL. The thread's next failure overwrites it. */
+const char* pagewell_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif
