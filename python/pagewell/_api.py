@@ -1,0 +1,79 @@
+"""The public functions. Importing them loads no PyTorch and touches no device."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from pagewell import _core
+
+if TYPE_CHECKING:
+    import torch
+
+_MAX_DEVICES = 128
+
+_installed: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """One device's heap at one moment. `torch.cuda.reset_peak_memory_stats` resets the peaks."""
+
+    live_bytes: int
+    """In blocks that are in use, as requested."""
+    held_bytes: int
+    """Taken from the device."""
+    peak_live_bytes: int
+    peak_held_bytes: int
+    idle_bytes: int
+    """Held in pages that any block may take, and that `trim` gives back."""
+    pinned_bytes: int
+    """Held for CUDA graphs and memory pools."""
+    driver_calls: int
+    """Made so far to reserve, create, map, unmap, release or grant memory."""
+
+
+def install(device: str | int | torch.device | None = None) -> None:
+    """Make the heap PyTorch's allocator for "cuda" (every GPU) or "cpu". None means "cuda" if there is a GPU.
+
+    Call it before the first use of CUDA. It initialises no device, and calling it again is harmless.
+    Raises RuntimeError if the heap cannot be installed, and PyTorch's allocator then stays.
+    """
+    kind = None if device is None else _parse(device)[0]
+    from pagewell import _install  # Here, so that `import pagewell` does not pay for it.
+
+    kind = kind or _install.default_kind()
+    if kind not in _installed:
+        _install.install(kind)
+        _installed.add(kind)
+
+
+def stats(device: str | int | torch.device | None = None) -> Stats:
+    """Describe a device's heap: all zeroes if it is unused. None means the current GPU if installed, else the CPU."""
+    if device is None:
+        device = "cuda" if "cuda" in _installed else "cpu"
+    kind, index = _parse(device)
+    if index is None:
+        cuda = sys.modules.get("torch.cuda")
+        index = cuda.current_device() if kind == "cuda" and cuda and cuda.is_initialized() else 0
+    values = _core.stats(kind, index)
+    return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
+
+
+def trim() -> None:
+    """Give every heap's idle pages back to its device. It waits for queued GPU work."""
+    _core.trim()
+
+
+def _parse(device: object) -> tuple[str, int | None]:
+    """A device as PyTorch names it, where a bare number is a GPU."""
+    text = f"cuda:{device}" if type(device) is int else str(device)
+    if text in ("cpu", "cpu:0"):
+        return "cpu", 0
+    if text == "cuda":
+        return "cuda", None
+    if (match := re.fullmatch(r"cuda:([0-9]{1,3})", text)) and int(match[1]) < _MAX_DEVICES:
+        return "cuda", int(match[1])
+    raise ValueError(f"pagewell has no heap for device {device!r}. Use 'cpu', 'cuda', or 'cuda:0' to 'cuda:127'.")

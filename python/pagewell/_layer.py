@@ -1,0 +1,121 @@
+"""Compiles the PyTorch layer on first use, and keeps it.
+
+PyTorch's C++ interface changes with every minor version, so no one binary can serve them all. The cache has a folder
+for each PyTorch build and state of our sources, and in it a library for each compiler.
+"""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from pagewell import _core, _layer_command
+from pagewell._layer_command import TorchBuild
+
+PACKAGE = Path(_core.__file__).parent
+SOURCES = PACKAGE / "_src"
+
+_SHOWN_OUTPUT = 4000  # Characters. The first errors are the ones that matter.
+
+
+def obtain(kind: str, build: TorchBuild) -> Path:
+    """The layer for "cpu" or "cuda". Finding a cached one starts no process and writes nothing."""
+    folder = _cache() / f"{kind}-{_build_key(build)}"
+    command = os.environ.get("CXX", "").strip() or "c++"
+    compiler = _find_compiler(command)
+    if compiler is None:
+        # An image may hold a layer and no compiler.
+        if cached := sorted(folder.glob("*.so")):
+            return cached[0]
+        raise RuntimeError(
+            f"pagewell compiles a small layer for PyTorch {build.version} once, and cannot find the compiler "
+            f"{command!r}. Install g++ 12 or newer, name a compiler in CXX, or set PAGEWELL_CACHE_DIR to a folder "
+            "filled on a machine that has one."
+        )
+    layer = folder / f"{_compiler_key(compiler)}.so"
+    try:
+        if not layer.exists():
+            _build_once(layer, compiler, kind, build)
+    except OSError as error:
+        raise RuntimeError(
+            f"pagewell cannot build its PyTorch layer in {folder}: {error}. "
+            "Set PAGEWELL_CACHE_DIR to a folder that you can write to, and check CXX."
+        ) from None
+    return layer
+
+
+def _cache() -> Path:
+    if named := os.environ.get("PAGEWELL_CACHE_DIR"):
+        return Path(os.path.expanduser(named)).absolute()
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "pagewell").absolute()
+
+
+def _find_compiler(command: str) -> list[str] | None:
+    """`command` is a program's path, spaces and all, or else a command line such as `ccache g++`."""
+    try:
+        program, *arguments = [command] if shutil.which(command) else shlex.split(command)
+    except ValueError as error:
+        raise RuntimeError(f"pagewell cannot read CXX={command!r}: {error}.") from None
+    found = shutil.which(program)
+    return [found, *arguments] if found else None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _build_key(build: TorchBuild) -> str:
+    files = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cpp"))
+    sources = [(str(path.relative_to(SOURCES)), hashlib.sha256(path.read_bytes()).digest()) for path in files]
+    # Machines that share a home folder may differ in processor and in C library.
+    system = platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
+    return _digest(build.version, build.commit, build.cuda, system, _layer_command.FLAGS, sources)
+
+
+def _compiler_key(compiler: list[str]) -> str:
+    """Asking a compiler for its version would start a process, so its file stands for it."""
+    program = Path(compiler[0]).resolve()
+    status = program.stat()
+    return _digest(str(program), status.st_size, int(status.st_mtime), compiler[1:])
+
+
+def _build_once(layer: Path, compiler: list[str], kind: str, build: TorchBuild) -> None:
+    arguments = _layer_command.compile_arguments(kind, build, SOURCES)
+    arguments += _layer_command.link_arguments(kind, build, PACKAGE / "lib")
+    layer.parent.mkdir(parents=True, exist_ok=True)
+    with open(layer.parent / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # It ends with its process, however that ends.
+        if layer.exists():
+            return
+        for abandoned in layer.parent.glob("building-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        print(f"pagewell: compiling the layer for PyTorch {build.version}, once", file=sys.stderr, flush=True)
+        # A folder for each attempt: the compiler of a killed one may still be writing.
+        with tempfile.TemporaryDirectory(prefix="building-", dir=layer.parent) as scratch:
+            output = Path(scratch, "layer.so")
+            _compile([*compiler, *arguments, "-o", str(output)], scratch)
+            with open(output, "rb") as file:
+                os.fsync(file.fileno())
+            output.replace(layer)
+
+
+def _compile(command: list[str], scratch: str) -> None:
+    result = subprocess.run(
+        command,
+        env={**os.environ, "TMPDIR": scratch},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    if result.returncode != 0:
+        raise RuntimeError(
+            f"pagewell cannot compile its PyTorch layer (exit status {result.returncode}). It needs a C++20 compiler, "
+            f"such as g++ 12 or newer; CXX names one.\n{shlex.join(command)}\n{result.stdout[:_SHOWN_OUTPUT]}"
+        )
