@@ -1,0 +1,108 @@
+"""From a snapshot's path to the figures of each of its devices."""
+
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pagewell import _core
+from pagewell._replay import Progress, ReplayError
+from pagewell._replay.load import TOO_LONG, load
+from pagewell._replay.script import Failure, Script, write_script
+from pagewell._replay.snapshot import recordings
+
+_CURVE_POINTS = 1500  # About one for each column of the plot.
+
+
+class Sample(NamedTuple):
+    """Bytes after one step or, in a curve, the most of each since the sample before."""
+
+    step: int
+    live: int
+    reserved: int
+    held: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    device: int
+    events: int
+    peak_live_bytes: int
+    peak_held_bytes: int
+    recorded_peak_reserved_bytes: int
+    driver_calls: int
+    older_blocks: int
+    older_bytes: int
+    streams: int
+    private_pools: int
+    failures: list[tuple[Failure, Sample]]
+    warnings: list[str]
+    curve: list[Sample]  # It starts with the state before the first event.
+
+    def figures(self) -> dict[str, Any]:
+        """What `--json` gives. Users rely on these names."""
+        return {
+            "device": self.device,
+            "events": self.events,
+            "peak_live_bytes": self.peak_live_bytes,
+            "peak_held_bytes": self.peak_held_bytes,
+            "recorded_peak_reserved_bytes": self.recorded_peak_reserved_bytes,
+            "driver_calls": self.driver_calls,
+            "oom_events": len(self.failures),
+            "warnings": self.warnings,
+        }
+
+
+def simulate(path: Path, device: int | None = None, progress: Progress = lambda stage, done: None) -> list[Outcome]:
+    """Every device, or only `device`, the largest first."""
+    collecting = gc.isenabled()
+    gc.disable()  # Or it walks the millions of loaded containers again and again.
+    try:
+        scripts = _write_scripts(path, device, progress)
+        outcomes = [_play(number, events, script, progress) for number, events, script in scripts]
+    except MemoryError:
+        raise ReplayError(f"this machine has too little memory to load it. {TOO_LONG}") from None
+    finally:
+        if collecting:
+            gc.enable()
+    return sorted(outcomes, key=lambda one: (-one.peak_held_bytes, -one.peak_live_bytes, -one.events, one.device))
+
+
+def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[tuple[int, int, Script]]:
+    devices = recordings(*load(path, progress))
+    if device is not None:
+        if device not in devices:
+            known = ", ".join(map(str, devices))
+            raise ReplayError(f"it has nothing for device {device}. Give --device one of: {known}.")
+        devices = {device: devices[device]}
+    return [(number, len(one.events), write_script(number, one, progress)) for number, one in devices.items()]
+
+
+def _play(device: int, events: int, script: Script, progress: Progress) -> Outcome:
+    try:
+        player = _core.replay.Player(
+            script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS
+        )
+        while (done := player.advance()) < 1:
+            progress("Replaying", done)
+    except (ValueError, MemoryError, RuntimeError) as error:
+        raise ReplayError(f"device {device}: {error}") from None
+    curve = [Sample(*row) for row in player.curve()]
+    live, reserved = max(sample.live for sample in curve), max(sample.reserved for sample in curve)
+    if reserved < live:
+        script.warnings.append("Segment events are missing (skip_actions?), so the recorded peak is too low.")
+    return Outcome(
+        device=device,
+        events=events,
+        peak_live_bytes=live,
+        peak_held_bytes=player.peak_held(),
+        recorded_peak_reserved_bytes=reserved,
+        driver_calls=player.driver_calls(),
+        older_blocks=script.older_blocks,
+        older_bytes=script.older_bytes,
+        streams=script.streams,
+        private_pools=script.pools,
+        failures=[(failure, Sample(*row)) for failure, row in zip(script.failures, player.marks(), strict=True)],
+        warnings=script.warnings,
+        curve=curve,
+    )

@@ -1,0 +1,89 @@
+// Plays one device's recorded history through the real heap, on a simulated CUDA device.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+#include "base/units.h"
+#include "heap/heap.h"
+
+namespace pagewell::replay {
+
+// Python writes arrays of the next two, so each is a row of 64-bit integers.
+
+struct Block {
+  Bytes size{};
+  Stream stream{};
+  std::uint64_t pool = 0;  // Zero is the general heap.
+};
+
+struct Step {
+  enum class Kind : std::uint64_t {  // NOLINT(performance-enum-size)
+    allocate,                        // The value is an index into the blocks. The block's pool is made if need be.
+    free,                            // Likewise.
+    reserve,                         // The recorded reserve changes by the value.
+    release_pool,                    // The value is the pool.
+    mark,                            // Keeps the state for `marks`.
+  };
+
+  Kind kind{};
+  std::int64_t value = 0;
+};
+
+struct Script {
+  std::vector<Block> blocks;
+  std::vector<Step> steps;
+  std::size_t prologue = 0;  // This many steps make the state before the first event. Samples count from there.
+  Bytes reserved{};          // As recorded, before the first step.
+};
+
+struct Sample {
+  std::uint64_t step = 0;
+  Bytes live{};
+  Bytes reserved{};
+  Bytes held{};
+
+  friend bool operator==(const Sample&, const Sample&) = default;
+};
+
+/// A script that makes no sense, or passes `max_bytes`, throws `Code::invalid_argument`.
+class Player {
+ public:
+  /// The most that may be live, or reserved, at once.
+  static constexpr Bytes max_bytes = 4096_GiB;
+
+  /// The curve will have at most `points` samples after the first.
+  Player(Script script, std::size_t points);
+
+  /// Plays for about `time`, at least one step, and returns the fraction done: exactly 1 at the end.
+  double advance(std::chrono::nanoseconds time);
+
+  /// The state after the prologue, then the most of each figure in equal runs of steps, so that no peak is lost.
+  [[nodiscard]] const std::vector<Sample>& curve() const { return curve_; }
+  [[nodiscard]] const std::vector<Sample>& marks() const { return marks_; }
+  [[nodiscard]] const Heap& heap() const { return heap_; }
+
+ private:
+  struct Slot {
+    Address address{};  // Zero for an empty block too.
+    bool live = false;
+  };
+
+  void play(const Step& step);
+  void allocate(std::size_t index);
+  void free(std::size_t index);
+  void reserve(std::int64_t change);
+  void sample();
+
+  Script script_;
+  std::size_t steps_per_point_;
+  Heap heap_;
+  std::vector<Slot> slots_;
+  std::size_t next_ = 0;
+  Sample now_;
+  std::vector<Sample> curve_;
+  std::vector<Sample> marks_;
+};
+
+}  // namespace pagewell::replay
