@@ -32,6 +32,8 @@ class Heap {
   /// The block is ready for work queued on the request's stream from now on. Size zero gives address zero.
   /// `Code::out_of_memory` explains itself, and leaves blocks and held bytes as they were.
   Address allocate(const Request& request);
+  /// The same at `address`, which must be free, held, and last used for the same stream and pool.
+  Address allocate_at(const Request& request, Address address);
   /// Work already queued on the block's stream may go on using it. Returns the rounded size, or zero if no owned
   /// block starts at `address`.
   Bytes free(Address address) noexcept;

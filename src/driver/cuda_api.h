@@ -1,0 +1,68 @@
+// The CUDA driver library, loaded on first use so that pagewell imports on machines without it.
+#pragma once
+
+#include <cuda.h>
+
+namespace pagewell::cuda {
+
+// cuda.h turns some of these names into their current versions, such as cuMemGetInfo_v2.
+#define PAGEWELL_CUDA_CALLS(CALL)     \
+  CALL(cuCtxGetCurrent)               \
+  CALL(cuCtxPopCurrent)               \
+  CALL(cuCtxPushCurrent)              \
+  CALL(cuCtxSynchronize)              \
+  CALL(cuDeviceGet)                   \
+  CALL(cuDeviceGetAttribute)          \
+  CALL(cuDeviceGetCount)              \
+  CALL(cuDevicePrimaryCtxRetain)      \
+  CALL(cuEventCreate)                 \
+  CALL(cuEventDestroy)                \
+  CALL(cuEventQuery)                  \
+  CALL(cuEventRecord)                 \
+  CALL(cuEventSynchronize)            \
+  CALL(cuGetErrorName)                \
+  CALL(cuGetErrorString)              \
+  CALL(cuInit)                        \
+  CALL(cuMemAddressFree)              \
+  CALL(cuMemAddressReserve)           \
+  CALL(cuMemCreate)                   \
+  CALL(cuMemGetAllocationGranularity) \
+  CALL(cuMemGetInfo)                  \
+  CALL(cuMemMap)                      \
+  CALL(cuMemRelease)                  \
+  CALL(cuMemSetAccess)                \
+  CALL(cuMemUnmap)                    \
+  CALL(cuStreamIsCapturing)           \
+  CALL(cuStreamWaitEvent)             \
+  CALL(cuThreadExchangeStreamCaptureMode)
+
+struct Api {
+#define PAGEWELL_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  PAGEWELL_CUDA_CALLS(PAGEWELL_DECLARE)
+#undef PAGEWELL_DECLARE
+  CUresult (*cuCtxRecordEvent)(CUcontext, CUevent) = nullptr;  // Null before CUDA 12.5.
+};
+
+/// Loads and initialises the library once. `Code::wrong_state` in a forked child and once exit has begun.
+const Api& api();
+
+/// Throws unless `result` is success. `action` completes "CUDA could not ...".
+void check(CUresult result, const char* action);
+
+/// Makes a context current, and this thread's calls harmless to other threads' captures.
+class Scope {
+ public:
+  explicit Scope(CUcontext context);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope();
+
+  const Api* operator->() const { return api_; }
+
+ private:
+  const Api* api_;
+  bool pushed_ = false;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace pagewell::cuda

@@ -1,0 +1,70 @@
+#include <mutex>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "driver/drivers.h"
+#include "driver/synchronous_driver.h"
+
+namespace pagewell {
+namespace {
+
+class SimulatedDriver final : public SynchronousDriver {
+ public:
+  SimulatedDriver(Capabilities capabilities, Bytes total) : capabilities_{capabilities}, total_{total} {}
+
+  [[nodiscard]] std::string name() const override { return "simulated"; }
+  [[nodiscard]] Capabilities capabilities() const override { return capabilities_; }
+
+  DeviceMemory memory() override {
+    const std::scoped_lock lock{mutex_};
+    return {.free = excess(total_, used_), .total = total_};
+  }
+
+  Address reserve(Bytes size) override {
+    const std::scoped_lock lock{mutex_};
+    if (size > capabilities_.largest_reservation || size > last_address - next_address_) {
+      throw Error{Code::out_of_memory, "the simulated device cannot reserve ", size, " of addresses"};
+    }
+    const Address start = next_address_;
+    next_address_ = start + size;
+    return start;
+  }
+  void unreserve(Range /*reservation*/) override {}
+
+  PageHandle create(Bytes size) override {
+    const std::scoped_lock lock{mutex_};
+    if (!capabilities_.overcommits && size > total_ - used_) throw Error{Code::out_of_memory, "the device is full"};
+    const PageHandle page{++pages_created_};
+    sizes_.emplace(page, size);
+    used_ += size;
+    return page;
+  }
+
+  void release(PageHandle page) override {
+    const std::scoped_lock lock{mutex_};
+    used_ -= sizes_.at(page);
+    sizes_.erase(page);
+  }
+
+  void map(Address /*start*/, Bytes /*page_size*/, std::span<const PageHandle> /*pages*/) override {}
+  void unmap(Range /*range*/) override {}
+
+ private:
+  static constexpr Address last_address{std::uint64_t{1} << 63U};
+
+  Capabilities capabilities_;
+  Bytes total_;
+  std::mutex mutex_;
+  Bytes used_{};
+  Address next_address_{std::uint64_t{1} << 40U};
+  std::uint64_t pages_created_ = 0;
+  std::unordered_map<PageHandle, Bytes> sizes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> open_simulated_driver(Capabilities capabilities, Bytes total) {
+  return std::make_unique<SimulatedDriver>(capabilities, total);
+}
+
+}  // namespace pagewell

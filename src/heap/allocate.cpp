@@ -1,0 +1,201 @@
+// The life of a block.
+#include <limits>
+
+#include "heap/state.h"
+
+namespace pagewell {
+namespace {
+
+/// A slightly worse fit often spares a page. Looking further than this gains little.
+constexpr std::size_t usual_candidates = 8;
+
+/// A lane starts on small pages, since a stream or graph that needs little should not hold a large one.
+Arena& arena_for(Lane& lane, Bytes size) {
+  if (size <= lane.small.page_size / 2) return lane.small;
+  const bool starting = lane.large.unused() && lane.small.backed + size <= lane.large.page_size * 2;
+  return starting && !lane.small.from_source ? lane.small : lane.large;
+}
+
+}  // namespace
+
+Address Heap::allocate(const Request& request) {
+  if (request.size == 0_B) return {};
+  HeapState& heap = *state_;
+  const std::scoped_lock lock{heap.mutex};
+  if (request.size > heap.device_total) [[unlikely]] {
+    heap.refuse(request.size, concat("the device has only ", heap.device_total, " in all"));
+  }
+  if (heap.deferred.any()) [[unlikely]] {
+    heap.collect_deferred(false);
+  }
+  const Bytes size = round_up(request.size, heap.capabilities.alignment);
+  Lane& lane = heap.lane_for(request);
+  heap.owned.prepare();
+  Span* block = nullptr;
+  try {
+    block = heap.place(arena_for(lane, size), size, heap.usual_effort());
+  } catch (const Error& error) {
+    if (error.code() == Code::wrong_state) {
+      // A stream is capturing, and nobody said so.
+      block = heap.place(arena_for(lane, size), size, Effort::quiet);
+    } else if (error.code() == Code::out_of_memory) {
+      block = heap.place_after_refusal(lane, request, size, error.what());
+    } else {
+      throw;
+    }
+  }
+  return heap.hand_out(*block, request.size);
+}
+
+Bytes Heap::free(Address address) noexcept {
+  HeapState& heap = *state_;
+  const std::scoped_lock lock{heap.mutex};
+  Span* const block = heap.owned.take(address);
+  if (block == nullptr) return 0_B;
+  const Bytes size = block->size;
+  heap.take_back(*block);
+  return size;
+}
+
+bool Heap::record_stream(Address address, StreamRef stream, Driver& owner) {
+  HeapState& heap = *state_;
+  const std::scoped_lock lock{heap.mutex};
+  Span* const block = heap.owned.find(address);
+  if (block == nullptr) return false;
+  const bool own_stream = &owner == heap.driver.get() && stream.handle == block->extent->arena->stream;
+  if (!own_stream && owner.capabilities().asynchronous)
+    heap.deferred.note_use(*block, heap.timelines.of(owner, stream));
+  return true;
+}
+
+Lane& HeapState::lane_for(const Request& request) {
+  const LaneKey key{.pool = request.pool, .stream = request.stream.handle, .transient = request.stream.transient};
+  if (latest_lane != nullptr && latest_lane->first == key) [[likely]] {
+    return latest_lane->second;
+  }
+  const Pool* const pool = request.pool == PoolId{} ? nullptr : &referenced_pool(request.pool);
+  auto found = lanes.find(key);
+  if (found == lanes.end()) {
+    Timeline& users = pool != nullptr ? timelines.whole_device() : timelines.of(*driver, request.stream);
+    pages.admit(users);
+    const ArenaTraits traits{.stream = key.stream,
+                             .pool = key.pool,
+                             .users = &users,
+                             .order = pool != nullptr ? nullptr : &users,
+                             .pinned = pool != nullptr,
+                             .from_source = pool != nullptr && pool->source != nullptr};
+    found = lanes.try_emplace(key, traits, capabilities).first;
+  }
+  latest_lane = &*found;
+  return found->second;
+}
+
+Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
+  if (arena.from_source) [[unlikely]] {
+    return place_in_source(arena, size, effort);
+  }
+  const std::size_t candidates =
+      effort == Effort::desperate ? std::numeric_limits<std::size_t>::max() : usual_candidates;
+  Spot spot = arena.find_spot(size, candidates);
+  if (!spot) [[unlikely]] {
+    spot.hole = addresses.add_extent(arena, size).first;
+  }
+  return place_at(arena, spot, size, effort);
+}
+
+Span* HeapState::place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort) {
+  arena.prepare();
+  const std::uint32_t view = arena.from_source ? 0 : backing.attach(*spot.hole->extent, spot.offset, size, effort);
+  Span* const block = arena.carve(spot.hole, spot.offset, size);
+  block->view = view;
+  return block;
+}
+
+Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause) {
+  ++stats.retries;
+  collect_deferred(true);
+  Arena& first = arena_for(lane, size);
+  const auto try_arenas = [&]() -> Span* {
+    // The other page size may fit where this one does not.
+    for (Arena* arena : {&first, &first == &lane.small ? &lane.large : &lane.small}) {
+      if (arena != &first && (arena->from_source || (!arena->small && arena->unused()))) continue;
+      try {
+        return place(*arena, size, timelines.capturing() ? Effort::quiet : Effort::desperate);
+      } catch (const Error& error) {
+        if (error.code() != Code::out_of_memory) throw;
+        if (arena == &first) cause = error.what();
+      }
+    }
+    return nullptr;
+  };
+  if (Span* const block = try_arenas()) return block;
+
+  if (!timelines.capturing()) {
+    std::vector<Extent*> abandoned = unused_extents();
+    std::erase_if(abandoned, [](const Extent* extent) { return !extent->arena->from_source; });
+    Bytes within_reach = pages.room() + stats.idle_bytes;
+    for (const Extent* extent : abandoned) within_reach += extent->size;
+    if (!abandoned.empty() && size <= within_reach) {
+      timelines.wait_for_device();
+      for (Extent* extent : abandoned) return_segment(*extent);
+      if (Span* const block = try_arenas()) return block;
+    }
+  }
+  if (Span* const block = borrow(request, size)) return block;
+  refuse(request.size, cause);
+}
+
+Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
+  block.requested = requested;
+  const Address address = block.address();
+  owned.insert(address, &block);
+
+  const bool small = requested <= largest_small_block;
+  stats.owned_blocks.add(small, 1);
+  stats.owned_bytes.add(small, raw(block.size));
+  stats.live_blocks.add(small, 1);
+  stats.live_rounded_bytes.add(small, raw(block.size));
+  stats.live_bytes.add(small, raw(requested));
+  const Bytes live{stats.live_bytes.all.current};
+  stats.highest_live_bytes = std::max(stats.highest_live_bytes, live);
+  pages.note_live(live);
+  if (journal.observed()) [[unlikely]] {
+    journal.show_block(block);
+  }
+  return address;
+}
+
+/// The block has left the table of owned ones.
+void HeapState::take_back(Span& block) noexcept {
+  const bool small = block.requested <= largest_small_block;
+  stats.owned_blocks.remove(small, 1);
+  stats.owned_bytes.remove(small, raw(block.size));
+  if (journal.observed()) [[unlikely]] {
+    journal.tell(Change::Kind::free_requested, {block.address(), block.requested}, *block.extent->arena);
+  }
+  if (block.on_other_streams) [[unlikely]] {
+    block.state = Span::State::awaiting_streams;
+    attempt([&] { deferred.defer(block, timelines.capturing()); });  // Out of host memory, the block is never reused.
+    return;
+  }
+  complete_free(block);
+}
+
+void HeapState::complete_free(Span& block) noexcept {
+  const bool small = block.requested <= largest_small_block;
+  stats.live_blocks.remove(small, 1);
+  stats.live_rounded_bytes.remove(small, raw(block.size));
+  stats.live_bytes.remove(small, raw(block.requested));
+  if (journal.observed()) [[unlikely]] {
+    journal.hide_block(block);
+  }
+  Arena& arena = *block.extent->arena;
+  if (!arena.from_source) backing.detach(block);
+  arena.dissolve(&block);
+}
+
+void HeapState::collect_deferred(bool wait) {
+  if (!timelines.capturing()) deferred.collect(wait, [this](Span& block) { complete_free(block); });
+}
+
+}  // namespace pagewell

@@ -1,0 +1,118 @@
+#include "heap/arena.h"
+
+#include <bit>
+#include <utility>
+
+namespace pagewell {
+namespace {
+
+std::uint32_t new_pages_at(const Extent& extent, Bytes offset, Bytes size) {
+  const Arena& arena = *extent.arena;
+  if (arena.from_source) return 0;
+  const auto [first, last] = extent.slots_under(offset, size);
+  std::uint32_t count = last - first + 1;
+  if (arena.pinned) {
+    for (std::uint32_t slot = first; slot <= last && slot < extent.slots.size(); ++slot) {
+      count -= extent.backed(slot) ? 1 : 0;
+    }
+    return count;
+  }
+  // Inside a hole, only the slots at the ends can have pages.
+  count -= extent.backed(first) ? 1 : 0;
+  count -= last != first && extent.backed(last) ? 1 : 0;
+  return count;
+}
+
+}  // namespace
+
+Spot Arena::find_spot(Bytes size, std::size_t candidates) const {
+  Spot best;
+  for (Span* hole = holes_.best_fit(size); hole != nullptr; hole = holes_.next(hole)) {
+    for (const Bytes offset : {hole->offset, hole->end() - size}) {
+      // The far end of an extent is no use, and slots are only recorded as far as blocks have reached.
+      if (offset != hole->offset && hole->after == nullptr) break;
+      const std::uint32_t new_pages = new_pages_at(*hole->extent, offset, size);
+      if (!best || new_pages < best.new_pages) best = {.hole = hole, .offset = offset, .new_pages = new_pages};
+      if (new_pages == 0) return best;
+    }
+    if (--candidates == 0) break;
+  }
+  return best;
+}
+
+void Arena::prepare() {
+  while (spare_spans_ == nullptr || spare_spans_->after == nullptr) recycle(&spans_.emplace_back());
+}
+
+Span* Arena::carve(Span* hole, Bytes offset, Bytes size) noexcept {
+  holes_.erase(hole);
+  Span* block = hole;
+  if (offset != hole->offset) {
+    block = split(hole, offset);
+    holes_.insert(hole);
+  }
+  if (block->size != size) holes_.insert(split(block, offset + size));
+  block->state = Span::State::owned;
+  block->on_other_streams = false;
+  return block;
+}
+
+void Arena::dissolve(Span* block) noexcept {
+  Span* hole = block;
+  hole->state = Span::State::hole;
+  if (hole->after != nullptr && hole->after->state == Span::State::hole) {
+    holes_.erase(hole->after);
+    absorb_next(hole);
+  }
+  if (hole->before != nullptr && hole->before->state == Span::State::hole) {
+    hole = hole->before;
+    holes_.erase(hole);
+    absorb_next(hole);
+  }
+  holes_.insert(hole);
+}
+
+Extent& Arena::add_extent(Range range, std::uint32_t serial) {
+  prepare();
+  holes_.admit(range.size);
+  Extent& extent = extents_.emplace_back(Extent{.arena = this,
+                                                .size = range.size,
+                                                .page_shift = static_cast<unsigned>(std::countr_zero(raw(page_size))),
+                                                .serial = serial,
+                                                .slots = {},
+                                                .views = {{.base = range.start, .mappings = {}}}});
+  extent.first = new_span();
+  *extent.first = {.size = range.size, .extent = &extent};
+  holes_.insert(extent.first);
+  return extent;
+}
+
+void Arena::remove_extent(Extent& extent) {
+  holes_.erase(extent.first);
+  recycle(extent.first);
+  extents_.remove_if([gone = &extent](const Extent& other) { return &other == gone; });
+}
+
+Span* Arena::new_span() noexcept { return std::exchange(spare_spans_, spare_spans_->after); }
+
+void Arena::recycle(Span* span) noexcept { span->after = std::exchange(spare_spans_, span); }
+
+/// Returns the upper part, as a hole.
+Span* Arena::split(Span* span, Bytes at) noexcept {
+  Span* const upper = new_span();
+  *upper = {.offset = at, .size = span->end() - at, .extent = span->extent, .before = span, .after = span->after};
+  if (upper->after != nullptr) upper->after->before = upper;
+  span->after = upper;
+  span->size = at - span->offset;
+  return upper;
+}
+
+void Arena::absorb_next(Span* span) noexcept {
+  Span* const next = span->after;
+  span->size += next->size;
+  span->after = next->after;
+  if (span->after != nullptr) span->after->before = span;
+  recycle(next);
+}
+
+}  // namespace pagewell

@@ -1,0 +1,75 @@
+// Placement: which offset a block gets. An arena serves one stream, so a hole can be used again at once, and it knows
+// nothing of drivers.
+#pragma once
+
+#include <deque>
+#include <list>
+
+#include "heap/hole_index.h"
+#include "heap/layout.h"
+
+namespace pagewell {
+
+/// Where a block would go.
+struct Spot {
+  Span* hole = nullptr;
+  Bytes offset{};
+  std::uint32_t new_pages = 0;  // Slots under it that have no page yet.
+
+  explicit operator bool() const { return hole != nullptr; }
+};
+
+/// What an arena's blocks have in common.
+struct ArenaTraits {
+  Stream stream{};
+  PoolId pool{};
+  /// Covers all work that touches the blocks. For a pool that is the whole device: a graph replays on any stream.
+  Timeline* users = nullptr;
+  /// Pages that went idle on this timeline can be used with no event. Null for a pool.
+  Timeline* order = nullptr;
+  bool pinned = false;       // Slots keep their pages when their blocks go.
+  bool from_source = false;  // Extents come with their own memory.
+};
+
+class Arena : public ArenaTraits {
+ public:
+  Arena(const ArenaTraits& traits, Bytes size_of_page, bool for_small_blocks)
+      : ArenaTraits{traits}, page_size{size_of_page}, small{for_small_blocks} {}
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena() = default;
+
+  /// Of the `candidates` best fits, and of their two ends, the first that needs the fewest new pages.
+  [[nodiscard]] Spot find_spot(Bytes size, std::size_t candidates) const;
+
+  /// Makes sure that the next `carve` allocates nothing.
+  void prepare();
+  Span* carve(Span* hole, Bytes offset, Bytes size) noexcept;
+  /// Turns the block into a hole, joined with its neighbours.
+  void dissolve(Span* block) noexcept;
+
+  Extent& add_extent(Range range, std::uint32_t serial);
+  /// It is empty.
+  void remove_extent(Extent& extent);
+
+  [[nodiscard]] std::list<Extent>& extents() { return extents_; }
+  [[nodiscard]] bool unused() const { return extents_.empty(); }
+  [[nodiscard]] const HoleIndex& holes() const { return holes_; }
+
+  const Bytes page_size;
+  const bool small;
+  Bytes backed{};  // The pages of its slots, or its segments from a source.
+
+ private:
+  Span* new_span() noexcept;
+  void recycle(Span* span) noexcept;
+  Span* split(Span* span, Bytes at) noexcept;
+  void absorb_next(Span* span) noexcept;
+
+  HoleIndex holes_;
+  std::list<Extent> extents_;
+  std::deque<Span> spans_;
+  Span* spare_spans_ = nullptr;  // Linked through `after`.
+};
+
+}  // namespace pagewell

@@ -1,0 +1,51 @@
+// Puts pages under a block, with no driver call if some view already has suitable ones.
+//
+// Mappings outlast blocks, and a page may be mapped under several slots, though it backs one at a time. A loop can
+// need different pages under one slot at different moments. Mapping them there in turn would cost driver calls in
+// every pass, so each arrangement is kept, in a view of its own.
+#pragma once
+
+#include <optional>
+
+#include "heap/addresses.h"
+#include "heap/page_pool.h"
+
+namespace pagewell {
+
+class Backing {
+ public:
+  Backing(const Capabilities& capabilities, PagePool& pages, Addresses& addresses, Journal& journal)
+      : aliasing_{capabilities.aliasing}, pages_{&pages}, addresses_{&addresses}, journal_{&journal} {}
+
+  /// Counts a block into the slots under it, and returns the view that it must use. After a failure every slot is as
+  /// it was.
+  std::uint32_t attach(Extent& extent, Bytes offset, Bytes size, Effort effort);
+  /// Whether `occupy` could follow with no driver call.
+  bool ready(Extent& extent, std::uint32_t view, SlotRange slots);
+  void occupy(Extent& extent, std::uint32_t view, SlotRange slots) noexcept;
+  void detach(const Span& block) noexcept;
+  /// Lets go of the slots that only the arena's pin kept.
+  void unpin(Arena& arena) noexcept;
+
+ private:
+  struct Plan;
+
+  [[nodiscard]] bool in_order(const Page& page, const Arena& arena) const {
+    // A page with one mapping was last used through it.
+    return page.last_use.timeline == arena.order || page.last_use.passed() || !aliasing_;
+  }
+  Plan plan_for(Extent& extent, std::uint32_t view, SlotRange slots, Effort effort);
+  bool recurs(const Extent& extent, SlotRange slots, Bytes size);
+  std::uint32_t choose_view(Extent& extent, SlotRange slots, Bytes size, Effort effort);
+  std::uint32_t remap(Extent& extent, SlotRange slots, Bytes size, Effort effort);
+  void carry_out(const Plan& plan, Site first);
+  void vacate(Arena& arena, Slot& slot) noexcept;
+
+  bool aliasing_;
+  PagePool* pages_;
+  Addresses* addresses_;
+  Journal* journal_;
+  std::vector<std::uint64_t> recent_remaps_ = std::vector<std::uint64_t>(4096);
+};
+
+}  // namespace pagewell

@@ -1,0 +1,89 @@
+// The heap's settings and counters. Its other methods are in the files named for them.
+#include "heap/state.h"
+
+namespace pagewell {
+
+HeapState::HeapState(std::unique_ptr<Driver> device)
+    : driver{std::move(device)},
+      capabilities{driver->capabilities()},
+      device_total{driver->memory().total},
+      timelines{*driver, stats},
+      pages{*driver, timelines, journal, stats},
+      addresses{*driver, device_total, stats},
+      backing{capabilities, pages, addresses, journal} {}
+
+namespace {
+
+template <class Reset>
+void for_each_gauge(Stats& stats, Reset reset) {
+  for (SplitGauge* split : {&stats.owned_blocks, &stats.owned_bytes, &stats.live_blocks, &stats.live_rounded_bytes,
+                            &stats.live_bytes, &stats.held_pieces, &stats.held_bytes}) {
+    for (Gauge* gauge : {&split->all, &split->small, &split->large}) reset(*gauge);
+  }
+}
+
+}  // namespace
+
+Heap::Heap(std::unique_ptr<Driver> driver) : state_{std::make_unique<HeapState>(std::move(driver))} {}
+
+Driver& Heap::driver() const { return *state_->driver; }
+
+std::optional<Block> Heap::find(Address address) const {
+  const std::scoped_lock lock{state_->mutex};
+  const Span* const block = state_->owned.find(address);
+  return block != nullptr ? std::optional{describe(*block)} : std::nullopt;
+}
+
+void Heap::set_limit(std::optional<Bytes> limit) {
+  const std::scoped_lock lock{state_->mutex};
+  state_->pages.limit = limit;
+}
+
+std::optional<Bytes> Heap::limit() const {
+  const std::scoped_lock lock{state_->mutex};
+  return state_->pages.limit;
+}
+
+void Heap::grant(int peer) {
+  const std::scoped_lock lock{state_->mutex};
+  ++state_->stats.driver_calls;
+  state_->driver->grant(peer, state_->pages.mapped_ranges());
+}
+
+void Heap::begin_capture() {
+  const std::scoped_lock lock{state_->mutex};
+  state_->timelines.begin_capture();
+}
+
+void Heap::end_capture() {
+  const std::scoped_lock lock{state_->mutex};
+  state_->timelines.end_capture();
+}
+
+Stats Heap::stats() const {
+  const std::scoped_lock lock{state_->mutex};
+  Stats stats = state_->stats;
+  stats.pinned_bytes = state_->pinned_bytes();
+  return stats;
+}
+
+void Heap::reset_peaks() {
+  const std::scoped_lock lock{state_->mutex};
+  for_each_gauge(state_->stats, [](Gauge& gauge) { gauge.peak = gauge.current; });
+}
+
+void Heap::reset_totals() {
+  const std::scoped_lock lock{state_->mutex};
+  for_each_gauge(state_->stats, [](Gauge& gauge) { gauge.added = gauge.removed = 0; });
+  state_->stats.retries = state_->stats.failures = 0;
+}
+
+void Heap::observe(Observer* observer) {
+  const std::scoped_lock lock{state_->mutex};
+  state_->journal.observe(observer);
+}
+
+void Heap::lock() { state_->mutex.lock(); }
+void Heap::unlock() { state_->mutex.unlock(); }
+
+}  // namespace pagewell

@@ -1,0 +1,55 @@
+// Explains a request that cannot be met.
+#include "heap/state.h"
+
+namespace pagewell {
+
+Bytes HeapState::pinned_bytes() {
+  Bytes pinned{};
+  for_each_arena([&](const Arena& arena) { pinned += arena.pinned || arena.from_source ? arena.backed : 0_B; });
+  return pinned;
+}
+
+void HeapState::refuse(Bytes requested, const std::string& cause) {
+  ++stats.failures;
+  const Bytes held{stats.held_bytes.all.current};
+  const Bytes pinned = pinned_bytes();
+  std::string device;
+  Bytes outside{};
+  attempt([&] {
+    const DeviceMemory memory = driver->memory();
+    outside = excess(memory.total - memory.free, held);
+    device = concat(" The device has ", memory.free, " free of ", memory.total, "; ", outside,
+                    " is in use outside this heap.");
+  });
+
+  const bool possible = requested <= device_total;
+  std::string remedy = possible ? "Free some tensors or use smaller ones" : "Check how the size was computed";
+  if (possible && pages.limit) remedy += concat(", or raise the limit of ", *pages.limit);
+  if (possible && pinned >= requested) remedy += ", or delete graphs and memory pools that are no longer needed";
+  if (possible && !pages.limit && outside >= requested) remedy += ", or stop other programs on the device";
+  if (timelines.capturing() && stats.idle_bytes > 0_B) {
+    remedy += ". Idle pages may be out of reach during a graph capture: empty the cache before it";
+  }
+  throw Error{Code::out_of_memory,
+              "Tried to allocate ",
+              requested,
+              " on ",
+              driver->name(),
+              ", but ",
+              cause,
+              ". pagewell holds ",
+              held,
+              ": ",
+              Bytes{stats.live_bytes.all.current},
+              " live, ",
+              stats.idle_bytes,
+              " idle, ",
+              pinned,
+              " pinned by graphs and memory pools.",
+              device,
+              " The heap is unchanged. ",
+              remedy,
+              "."};
+}
+
+}  // namespace pagewell

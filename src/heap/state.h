@@ -1,0 +1,109 @@
+// Everything behind one heap's lock. The methods here expect it held.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "heap/backing.h"
+#include "heap/block_table.h"
+#include "heap/deferred_frees.h"
+#include "heap/heap.h"
+
+namespace pagewell {
+
+struct LaneKey {
+  PoolId pool;
+  Stream stream{};
+  bool transient = false;
+
+  friend auto operator<=>(const LaneKey&, const LaneKey&) = default;
+};
+
+/// The placement of one stream within one pool. Small blocks are kept apart, so that a few survivors among them cannot
+/// hold large pages.
+struct Lane {
+  Lane(const ArenaTraits& traits, const Capabilities& capabilities)
+      : small{traits, capabilities.small_page, true}, large{traits, capabilities.large_page, false} {}
+
+  std::array<Arena*, 2> arenas() { return {&small, &large}; }
+
+  Arena small;
+  Arena large;
+};
+
+struct Pool {
+  int references = 0;
+  std::shared_ptr<SegmentSource> source;
+  bool lent = false;
+  bool whole_segments = false;
+};
+
+struct HeapState {
+  explicit HeapState(std::unique_ptr<Driver> device);
+
+  // allocate.cpp
+  Lane& lane_for(const Request& request);
+  Span* place(Arena& arena, Bytes size, Effort effort);
+  Span* place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort);
+  Span* place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause);
+  Address hand_out(Span& block, Bytes requested) noexcept;
+  void take_back(Span& block) noexcept;
+  void complete_free(Span& block) noexcept;
+  void collect_deferred(bool wait);
+  [[nodiscard]] Effort usual_effort() const { return timelines.capturing() ? Effort::quiet : Effort::usual; }
+
+  // out_of_memory.cpp
+  [[noreturn]] void refuse(Bytes requested, const std::string& cause);
+  [[nodiscard]] Bytes pinned_bytes();
+
+  // pools.cpp
+  Pool& referenced_pool(PoolId id);
+  Span* place_in_source(Arena& arena, Bytes size, Effort effort);
+  Span* borrow(const Request& request, Bytes size);
+  void return_segment(Extent& extent);
+
+  // trim.cpp
+  /// Those that are empty and in no pool with references.
+  std::vector<Extent*> unused_extents();
+  void remove_extent(Extent& extent);
+
+  template <class Visit>
+  void for_each_arena(Visit visit) {
+    for (auto& [key, lane] : lanes) {
+      for (Arena* arena : lane.arenas()) visit(*arena);
+    }
+  }
+  template <class Visit>
+  void for_each_arena_of(PoolId pool, Visit visit) {
+    for (auto at = lanes.lower_bound({.pool = pool}); at != lanes.end() && at->first.pool == pool; ++at) {
+      for (Arena* arena : at->second.arenas()) visit(*arena);
+    }
+  }
+
+  std::mutex mutex;
+  std::unique_ptr<Driver> driver;
+  Capabilities capabilities;
+  Bytes device_total;
+  Stats stats;
+  Journal journal;
+  Timelines timelines;
+  PagePool pages;
+  Addresses addresses;
+  Backing backing;
+  BlockTable owned;
+  DeferredFrees deferred;
+  std::map<PoolId, Pool> pools;
+  std::map<LaneKey, Lane> lanes;
+  std::pair<const LaneKey, Lane>* latest_lane = nullptr;
+};
+
+inline Block describe(const Span& block) {
+  const Arena& arena = *block.extent->arena;
+  return {.address = block.address(),
+          .size = block.size,
+          .requested = block.requested,
+          .stream = arena.stream,
+          .pool = arena.pool};
+}
+
+}  // namespace pagewell
