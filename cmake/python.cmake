@@ -14,3 +14,5 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIB
 install(TARGETS _core LIBRARY DESTINATION .)
 install(DIRECTORY src/ DESTINATION _src FILES_MATCHING PATTERN *.h PATTERN capi EXCLUDE PATTERN replay EXCLUDE)
 install(DIRECTORY src/torch DESTINATION _src)
+# Python reads .pth files only at the top of site-packages.
+install(FILES python/pagewell/_boot/pagewell_run.pth DESTINATION ..)

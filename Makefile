@@ -1,0 +1,127 @@
+# docs/development.md describes the targets. Each one sets up what it needs.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+export PYTHON
+export CMAKE_GENERATOR := Ninja
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+endif
+
+COMMA := ,
+NEED := scripts/system_packages.sh
+VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+OFFLINE_VENV := PATH="$(CURDIR)/build/offline/bin:$$PATH"
+INSTALL := python -m pip install --quiet --no-index --no-deps --no-build-isolation
+CONFIGURE := $(VENV) cmake -S . --log-level=WARNING -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python"
+CTEST := $(VENV) ctest --parallel $(JOBS) --timeout 900 --no-tests=error --output-on-failure --test-dir
+CPP_FILES = $(shell find benchmarks include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
+
+# With OFFLINE=1, demo and bench use the environment of gpu-check.
+ENVIRONMENT := $(if $(OFFLINE),install-offline,install)
+IN_ENVIRONMENT := $(if $(OFFLINE),$(OFFLINE_VENV),$(VENV))
+
+.PHONY: test test-cpp test-python demo bench gpu-check install install-offline lint tidy format sanitize fuzz clean
+.NOTPARALLEL:
+
+test: test-cpp test-python
+
+# $(call run_cpp_tests,FOLDER,CMAKE OPTIONS)
+define run_cpp_tests
+@$(NEED) libgtest-dev libgmock-dev
+$(CONFIGURE) -B $1 -DPAGEWELL_TESTS=ON $2
+$(VENV) cmake --build $1
+$(CTEST) $1
+endef
+
+test-cpp: .venv/has-tools
+	$(call run_cpp_tests,build/test)
+
+test-python: install
+	@$(NEED) git
+	$(VENV) python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --timeout=900 $(ARGS)
+
+demo: $(ENVIRONMENT)
+	$(IN_ENVIRONMENT) python examples/demo.py $(ARGS)
+
+# Replay comes first, since it needs no GPU.
+bench: $(ENVIRONMENT)
+	$(IN_ENVIRONMENT) python benchmarks/bench_replay.py
+	$(IN_ENVIRONMENT) python benchmarks/run.py $(ARGS)
+
+gpu-check: install-offline
+	build/offline/cmake/tests/conformance/pagewell_conformance cuda
+	$(OFFLINE_VENV) python -m pytest tests/gpu $(ARGS)
+
+# Clang, since GCC 12's ThreadSanitizer cannot start under the address randomisation of newer kernels.
+CLANG := -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only"
+
+sanitize: .venv/has-tools
+	@$(NEED) clang-19 libclang-rt-19-dev llvm-19
+	$(call run_cpp_tests,build/address,$(CLANG) -DPAGEWELL_SANITIZE="address$(COMMA)undefined")
+	$(call run_cpp_tests,build/thread,$(CLANG) -DPAGEWELL_SANITIZE=thread)
+
+fuzz: .venv/has-tools
+	@$(NEED) clang-19 libclang-rt-19-dev llvm-19
+	$(CONFIGURE) -B build/fuzz $(CLANG) -DPAGEWELL_FUZZ=ON
+	$(VENV) cmake --build build/fuzz
+	$(CTEST) build/fuzz
+
+lint: .venv/has-all
+	@$(NEED) clang-format-19
+	$(VENV) ruff check .
+	$(VENV) ruff format --check .
+	$(VENV) python scripts/check_layers.py
+	@clang-format-19 --dry-run --Werror $(CPP_FILES)
+	$(VENV) mypy
+	$(MAKE) --no-print-directory tidy
+
+# CMake does not build the files that include PyTorch, so clang-tidy gives them a neighbour's flags, and these.
+TORCH_HEADERS = $(foreach package,torch nvidia/cu13 triton/backends/nvidia, \
+  $(abspath $(wildcard .venv/lib/python*/site-packages/$(package)/include)))
+
+tidy: .venv/has-all
+	@$(NEED) clang-19 clang-tidy-19 libgtest-dev libgmock-dev libbenchmark-dev
+	$(CONFIGURE) -B build/lint $(CLANG) -DPAGEWELL_PYTHON=ON -DPAGEWELL_TESTS=ON -DPAGEWELL_FUZZ=ON
+	@ls -S $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy-19 -p build/lint --quiet \
+	  $(addprefix --extra-arg=-isystem,$(TORCH_HEADERS)) --extra-arg=-fno-caret-diagnostics
+
+format: .venv/has-all
+	@$(NEED) clang-format-19
+	$(VENV) ruff check --select I --fix .
+	$(VENV) ruff format .
+	@clang-format-19 -i $(CPP_FILES)
+
+clean:
+	rm -rf build dist .venv/has-pagewell
+
+# .venv fills in three steps, so that the C++ targets do not wait for PyTorch.
+
+.venv/has-tools: requirements-dev.txt
+	@$(NEED) g++ python3-venv python3-dev
+	$(PYTHON) -m venv .venv
+	$(VENV) python -m pip install --quiet --constraint $< cmake ninja nvidia-cuda-runtime
+	touch $@
+
+.venv/has-all: .venv/has-tools
+	@echo "Installing PyTorch and the other Python packages (a download of about 3 GB)"
+	$(VENV) python -m pip install --quiet --no-deps --no-compile --requirement requirements-dev.txt
+	touch $@
+
+# Folders are listed too, so that removing a file counts as a change.
+.venv/has-pagewell: .venv/has-all CMakeLists.txt pyproject.toml $(shell find cmake include python/bindings src)
+	$(VENV) $(INSTALL) --editable . --config-settings build-dir=build/python
+	touch $@
+
+install: .venv/has-pagewell
+
+# An environment of our own that also sees $(PYTHON)'s packages, which may be read-only. --system-site-packages would
+# miss them where $(PYTHON) is itself in a virtual environment.
+install-offline:
+	$(PYTHON) -m venv --without-pip build/offline
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	  > "$$(build/offline/bin/python -c 'import site; print(site.getsitepackages()[0])')/parent.pth"
+	$(OFFLINE_VENV) $(INSTALL) --force-reinstall . --config-settings build-dir=build/offline/cmake \
+	  --config-settings cmake.define.PAGEWELL_CONFORMANCE=ON
