@@ -1,0 +1,108 @@
+"""Installs the heap as soon as `import torch` completes. `pagewell run` has Python load this file at start-up.
+
+It runs in every Python process of the command, in any environment, with or without pagewell. So it imports next to
+nothing until the program asks for PyTorch, and keeps to what Python 3.7 understands.
+
+Its folder stays on `sys.path`, from which PyTorch and others build their children's PYTHONPATH.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, NoReturn
+
+# One folder for each `pagewell run` above this process. Read now, since the program may clear its environment.
+FOLDERS = os.environ.get("PAGEWELL_RUN_FOLDERS", "").splitlines()
+
+
+def fail(reason: str) -> NoReturn:
+    for folder in FOLDERS:
+        try:
+            with open(os.path.join(folder, f"{os.getpid()}.failure"), "wb") as file:
+                file.write(reason.encode(errors="replace"))
+        except OSError:  # This process has outlived `run`.
+            continue
+    # Not an Exception: many programs wrap `import torch` in a handler for those and carry on.
+    raise SystemExit(f"pagewell: cannot install the heap: {reason}")
+
+
+def load_pagewell() -> None:
+    """Comes before PyTorch loads, because `run` stops a process that has PyTorch's library mapped but not ours."""
+    try:
+        import pagewell._core  # noqa: F401
+    except ImportError as error:
+        fail(f"{sys.executable} cannot import pagewell ({error}). Install pagewell in that environment too.")
+
+
+def install() -> None:
+    try:
+        import pagewell
+        from pagewell import _run_record
+
+        pagewell.install()
+        _run_record.start(FOLDERS)
+    except Exception as error:
+        fail(str(error) or repr(error))
+
+
+class InstallingLoader:
+    """Stands in for PyTorch's loader until the module runs. Merely finding PyTorch must not install anything."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        load_pagewell()
+        self._loader.exec_module(module)
+        # Still under the module's import lock, so no other thread can make a tensor first.
+        install()
+
+
+class Finder:
+    """Sees every import of the program before the other finders do."""
+
+    _searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        self._searching = True
+        try:
+            spec = None if name in sys.modules else find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.origin is not None:  # With no origin it is just a folder named torch.
+            spec.loader = InstallingLoader(spec)  # type: ignore[assignment]
+        return spec
+
+
+def run_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    later = sys.path[sys.path.index(here) :] if here in sys.path else sys.path
+    spec = PathFinder.find_spec("sitecustomize", [entry for entry in later if entry != here])
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        sys.modules["sitecustomize"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if "torch" in sys.modules:  # A .pth file has imported it.
+    load_pagewell()
+    install()
+else:
+    sys.meta_path.insert(0, Finder())
+run_shadowed_sitecustomize()

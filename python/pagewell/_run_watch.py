@@ -1,0 +1,64 @@
+"""Finds processes of the command that load PyTorch without pagewell.
+
+Nothing of ours runs in a process started by `python -S` or with an emptied environment, so only a look from outside
+can tell. Importing PyTorch takes several times as long as the pause between looks.
+"""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:  # It has ended, or is another user's.
+        return b""
+
+
+def _parent(pid: int) -> int:
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return int(fields[1]) if fields else 0
+
+
+def _lacks_heap(maps: bytes) -> bool:
+    return b"/libtorch_python.so" in maps and b"/libpagewell.so" not in maps
+
+
+class Family:
+    """A process and its descendants. One that has been seen stays a member after its parent ends."""
+
+    def __init__(self, root: int) -> None:
+        self._members = {root}
+        self._seen = {root}
+        self._settled: set[int] = set()  # Not read again: the maps of a process on a GPU are long.
+
+    def find_escaped(self) -> list[int]:
+        """The members newly found with PyTorch loaded and pagewell not."""
+        self._refresh()
+        escaped = []
+        for pid in self._members - self._settled:
+            maps = _read(pid, "maps")
+            if _lacks_heap(maps):
+                if _lacks_heap(_read(pid, "maps")):  # The first reading is cut short if the process ends during it.
+                    escaped.append(pid)
+                    self._settled.add(pid)
+            elif b"/libtorch_python.so" in maps:
+                self._settled.add(pid)
+        return escaped
+
+    def terminate(self) -> None:
+        self._refresh()
+        for pid in self._members:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+
+    def _refresh(self) -> None:
+        alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        parents = {pid: _parent(pid) for pid in alive - self._seen}
+        self._seen = alive
+        self._members &= alive
+        self._settled &= alive
+        while born := {pid for pid, parent in parents.items() if parent in self._members} - self._members:
+            self._members |= born

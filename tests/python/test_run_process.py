@@ -1,0 +1,253 @@
+"""`pagewell run` as a wrapper: arguments, statuses, signals, terminals and descriptors. Nothing here loads PyTorch."""
+
+import contextlib
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+RUN = [sys.executable, "-m", "pagewell", "run"]
+
+# Prints each signal as it arrives, with its sender, so that a second delivery cannot hide behind the first.
+LISTENER = """
+import os, signal
+signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGRTMAX}
+signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+print("ready", os.getpid(), os.getppid(), flush=True)
+while (number := signal.sigwait(signals)) != signal.SIGRTMAX:
+    print("got", signal.Signals(number).name, flush=True)
+"""
+
+
+def run(*arguments, **options):
+    return subprocess.run([*RUN, *map(str, arguments)], capture_output=True, text=True, timeout=60, **options)
+
+
+def state(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def family(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@pytest.fixture
+def listener(tmp_path):
+    with subprocess.Popen(
+        [*RUN, "--", sys.executable, "-c", LISTENER],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as process:
+        process.command_pid = int(process.stdout.readline().split()[1])
+        wait_for(lambda: len(family(process.pid)) == 2)
+        yield process
+        process.kill()
+
+
+@pytest.mark.parametrize("status", [0, 3, 255])
+def test_exit_status_passes_through(status):
+    result = run("--", "sh", "-c", f"echo out; exit {status}")
+    assert (result.returncode, result.stdout) == (status, "out\n")
+    assert result.stderr == "pagewell: the command never imported PyTorch, so the heap was not used\n"
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM", "KILL", "SEGV", "PIPE"])
+def test_death_by_signal_passes_through(name, tmp_path):
+    result = run("--", "sh", "-c", f"kill -{name} $$", cwd=tmp_path)
+    assert result.returncode == -signal.Signals[f"SIG{name}"]
+    assert "never imported PyTorch" in result.stderr
+
+
+@pytest.mark.parametrize("form", [["--"], [], ["--report", "r.json", "--"], ["--report=r.json"]])
+def test_arguments_reach_the_command_untouched(form, tmp_path):
+    arguments = ["--report", "--help", "--", "", "a b", "$HOME", "*", "é"]
+    result = run(*form, "printf", "%s\n", *arguments, cwd=tmp_path)
+    assert result.stdout.splitlines() == arguments
+    assert (tmp_path / "r.json").exists() == ("r.json" in "".join(form))
+
+
+@pytest.mark.parametrize("arguments", [[], ["--"], ["--report"], ["--nonsense", "--", "true"]])
+def test_usage_errors(arguments):
+    result = run(*arguments)
+    assert result.returncode == 2
+    assert "Error" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "status", "message"),
+    [
+        (None, None, 127, "command not found"),
+        ("echo hi\n", 0o644, 126, "Permission denied"),
+        ("#!/bin/sh\r\necho hi\r\n", 0o755, 127, "interpreter was not found"),
+        ("exit $1\n", 0o755, 7, "never imported"),
+    ],
+)
+def test_scripts_start_or_fail_as_in_a_shell(tmp_path, text, mode, status, message):
+    script = tmp_path / "train"
+    if text:
+        script.write_text(text)
+        script.chmod(mode)
+    result = run("--", script, 7)
+    assert result.returncode == status
+    assert message in result.stderr
+
+
+def test_names_stay_text():
+    result = run("--", "[red]\x1b[2Jnope")
+    assert "[red]\\x1b[2Jnope" in result.stderr
+
+
+def test_bad_report_path_is_refused_before_the_command_starts(tmp_path):
+    for path in (tmp_path, tmp_path / "missing" / "report.json"):
+        result = run("--report", path, "--", "echo", "started")
+        assert (result.returncode, result.stdout) == (125, "")
+        assert "cannot write the report" in result.stderr
+
+
+def test_a_command_that_cannot_start_leaves_reports_as_they_were(tmp_path):
+    (tmp_path / "old.json").write_text("old")
+    for name in ("old.json", "new.json"):
+        assert run("--report", tmp_path / name, "--", "no-such-program").returncode == 127
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "old"}
+
+
+@pytest.mark.parametrize("script", ["true", "rm -r out"])
+def test_report_replaces_the_old_one(tmp_path, script):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.json").write_text("old" * 1000)
+    assert run("--report", "out/report.json", "--", "sh", "-c", script, cwd=tmp_path).returncode == 0
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (report["peak_live_bytes"], report["peak_held_bytes"], report["driver_calls"]) == (0, 0, 0)
+    assert (report["installed"], report["others"]) == (False, [])
+
+
+def test_report_to_a_pipe():
+    assert json.loads(run("--report", "/dev/stdout", "--", "true").stdout)["failures"] == []
+
+
+def test_command_inherits_what_it_would_alone():
+    probe = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat"
+    script = f"""trap '' HUP; exec 7</dev/null; exec "$@" sh -c "{probe}" """
+    alone, under = (
+        subprocess.run(["sh", "-c", script, "sh", *launcher], input=b"typed", capture_output=True, timeout=60).stdout
+        for launcher in ([], [*RUN, "--"])
+    )
+    assert under == alone and alone.endswith(b"7\ntyped")
+
+
+def test_closing_a_descriptor_is_seen_while_the_command_runs():
+    command = [*RUN, "--", "sh", "-c", "exec >&-; read line; exit 4"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert select.select([process.stdout], [], [], 20)[0] and process.stdout.read() == b""
+        assert process.poll() is None
+    assert process.returncode == 4
+
+
+def test_closed_standard_streams_keep_the_status(tmp_path):
+    command = [*RUN, "--report", "r.json", "--", "sh", "-c", "exit 4"]
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command], cwd=tmp_path, timeout=60).returncode == 4
+    assert json.loads((tmp_path / "r.json").read_text())["failures"] == []
+
+
+def test_each_signal_arrives_once_whether_sent_to_run_or_to_its_group(listener):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        for send in (os.killpg, os.kill):
+            send(listener.pid, number)
+            assert listener.stdout.readline() == f"got {number.name}\n"
+            time.sleep(0.05)  # Two pending signals of one kind would merge.
+    listener.send_signal(signal.SIGRTMAX)
+    assert listener.stdout.read() == ""
+    assert listener.wait(20) == 0
+
+
+def test_killing_run_leaves_no_process(listener):
+    children = family(listener.pid)
+    listener.kill()
+    wait_for(lambda: all(state(pid) == "Z" for pid in children))
+
+
+def test_stopping_and_continuing_the_command_alone(listener):
+    os.kill(listener.command_pid, signal.SIGSTOP)
+    wait_for(lambda: state(listener.command_pid) == "T")
+    time.sleep(0.1)
+    os.kill(listener.command_pid, signal.SIGCONT)
+    listener.send_signal(signal.SIGRTMAX)
+    assert listener.wait(20) == 0
+
+
+def test_ctrl_c_and_ctrl_z_in_an_interactive_shell(tmp_path):
+    (tmp_path / "listen.py").write_text(LISTENER)
+    terminal, device = pty.openpty()
+    shell = subprocess.Popen(
+        ["setsid", "--ctty", "bash", "--norc", "-i"],
+        stdin=device,
+        stdout=device,
+        stderr=device,
+        cwd=tmp_path,
+        env=os.environ | {"HISTFILE": ""},
+    )
+    screen = bytearray()
+
+    def type_and_expect(keys, text):
+        start = len(screen)
+        os.write(terminal, keys.encode())
+        while text.encode() not in screen[start:]:
+            assert select.select([terminal], [], [], 20)[0], screen
+            screen.extend(os.read(terminal, 4096))
+
+    try:
+        type_and_expect(f"{subprocess.list2cmdline([*RUN, '--', sys.executable])} listen.py\n", "ready")
+        (wrapper,) = family(shell.pid)
+        wait_for(lambda: len(family(wrapper)) == 2)
+        command = family(wrapper)[0]
+        type_and_expect("\x03", "got SIGINT")
+        type_and_expect("\x1a", "Stopped")
+        assert state(command) == state(wrapper) == "T"
+        time.sleep(0.3)  # Past the time-out of the wrapper's wait.
+        type_and_expect("fg\n", "listen.py")
+        wait_for(lambda: "T" not in (state(command), state(wrapper)))
+        os.kill(wrapper, signal.SIGRTMAX)
+        type_and_expect("echo status $?\n", "status 0")
+        assert screen.count(b"got ") == 1
+    finally:
+        with contextlib.suppress(OSError):
+            for pid in family(shell.pid):
+                os.kill(pid, signal.SIGKILL)
+        shell.kill()
+        shell.wait()
+        os.close(terminal)
+        os.close(device)
+
+
+def test_existing_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.runs = getattr(sys, 'runs', 0) + 1\nmine = True\n")
+    program = (
+        "import importlib.util, sitecustomize, sys; importlib.util.find_spec('torch');"
+        "print(sitecustomize.mine, sys.runs, {'torch', 'pagewell', 'typer'} & set(sys.modules))"
+    )
+    result = run("--", sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.stdout == "True 1 set()\n"
+
+
+def test_temporary_files_are_removed(tmp_path):
+    assert run("--", "true", env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == 0
+    assert list(tmp_path.iterdir()) == []
