@@ -1,0 +1,91 @@
+"""Measures pagewell against its targets, beside PyTorch's default allocator and its expandable segments.
+
+Exits with 1 if a target is missed or a case fails.
+"""
+
+import argparse
+import importlib
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import allocators
+import bench_fixed_loop
+import bench_latency
+import bench_workloads
+import forking
+import torch
+from report import Report
+
+GPU_SECTIONS = ("latency", "fixed", "workloads", "deterministic")
+SECTIONS = (*GPU_SECTIONS, "startup", "replay")
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    for flag, choices, meaning in (
+        ("--sections", SECTIONS, "what to measure"),
+        ("--workloads", tuple(bench_workloads.DEVICE_GIB), "programs of models.py"),
+        ("--allocators", bench_workloads.CASES, "for the timed sections; capped is pagewell under 1.02 x live"),
+    ):
+        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices), help=meaning)
+    parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each timed case")
+    parser.add_argument("--steps", type=int, default=12, help="of each timed workload; the first is not timed")
+    parser.add_argument("--deterministic-steps", type=int, help="if not the same as --steps")
+    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="where every figure goes")
+    args = parser.parse_args(argv)
+    if args.deterministic_steps is None:
+        args.deterministic_steps = args.steps
+    if args.repeats < 1 or min(args.steps, args.deterministic_steps) < 2:
+        parser.error("it takes at least 1 repeat and 2 steps")
+    if "capped" in args.allocators and "pagewell" not in args.allocators:
+        parser.error("capped takes its limit from an uncapped run: add pagewell to --allocators")
+    return args
+
+
+def script_section(report: Report, name: str, target: str, *argv: str) -> None:
+    """Runs a benchmark that also stands alone, and so prints a table and verdicts of its own."""
+    outcome = forking.run(lambda: importlib.import_module(f"bench_{name}").main(list(argv)), timeout=600)
+    report.case(name, outcome, lambda _: f"\n{outcome.output}")
+    if not outcome.error:
+        report.target(name, target, "in its table above", "MISSED" not in outcome.output)
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse(argv)
+    gpu = allocators.find_gpu()
+    report = Report(args.json, {"gpu": gpu, "torch": str(torch.__version__)})
+    chosen = [name for name in SECTIONS if name in args.sections and (gpu or name not in GPU_SECTIONS)]
+    print(f"PyTorch {torch.__version__}, {gpu['name'] if gpu else 'no GPU'}", flush=True)
+    if left_out := [name for name in args.sections if name not in chosen]:
+        report.note("not measured", f"{', '.join(left_out)}: there is no GPU")
+    if set(chosen) & set(GPU_SECTIONS):
+        allocators.build_layer()
+    if {"workloads", "deterministic"} & set(chosen):
+        bench_workloads.import_models()
+
+    uncapped = [name for name in args.allocators if name != "capped"]
+    sections: dict[str, Callable[[], None]] = {
+        "latency": partial(bench_latency.section, report, uncapped, args.repeats),
+        "fixed": partial(bench_fixed_loop.section, report),
+        "workloads": partial(
+            bench_workloads.timed_section, report, args.workloads, args.allocators, args.steps, args.repeats
+        ),
+        "deterministic": lambda: bench_workloads.deterministic_section(
+            report, args.workloads, args.deterministic_steps, gpu["bytes"]
+        ),
+        "startup": partial(script_section, report, "startup", "adds <= 0.3 s", f"--rounds={3 * args.repeats}"),
+        "replay": partial(script_section, report, "replay", "held bytes and speed"),
+    }
+    for name in chosen:
+        try:
+            sections[name]()
+        except Exception:
+            report.case(name, forking.Outcome(None, traceback.format_exc(), output="", seconds=0), str)
+    return 0 if report.finish() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""Small tools for the GPU tests.
+
+The first launch of a kernel loads it, which may wait for the whole device. A test that needs work to stay queued runs
+its kernels once beforehand.
+"""
+
+import contextlib
+import ctypes
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import forking
+import torch
+from allocators import MiB
+
+
+def block(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def filled(size, value):
+    return torch.full((size // 4,), value, dtype=torch.int32, device="cuda")
+
+
+def extremes(tensor):
+    """The least and the greatest element, left on the device."""
+    return torch.stack(tuple(torch.aminmax(tensor)))
+
+
+def holds(tensor, value):
+    return extremes(tensor).tolist() == [value, value]
+
+
+def all_hold(tensors, value):
+    return holds(torch.cat([extremes(tensor) for tensor in tensors]), value)
+
+
+def occupy(seconds):
+    """Keeps the current stream busy for at least about this long."""
+    torch.cuda._sleep(int(seconds * 2e9))
+
+
+def cap(size):
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
+
+
+def stat(name):
+    return torch.cuda.memory_stats()[name]
+
+
+def span(tensor):
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+
+
+def overlap(first, second):
+    return first.start < second.stop and second.start < first.stop
+
+
+def segments_of(pool_id):
+    return [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == tuple(pool_id)]
+
+
+def in_pool(tensor, pool_id):
+    return any(0 <= tensor.data_ptr() - part["address"] < part["total_size"] for part in segments_of(pool_id))
+
+
+def churn(value):
+    """Empties the cache, then returns tensors of many sizes, which take whatever memory was wrongly left free."""
+    torch.cuda.empty_cache()
+    return [filled(size, value) for size in (512, 4096, MiB, 3 * MiB, 16 * MiB, 80 * MiB) for _ in range(3)]
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def in_children(functions, timeout):
+    """Runs a dictionary of functions at once, each in its own process, and raises at the first failure."""
+    jobs = {key: forking.Job(function, timeout) for key, function in functions.items()}
+    with contextlib.closing(forking.run_all(jobs, len(jobs))) as outcomes:
+        return {key: outcome.result() for key, outcome in outcomes}
+
+
+def libcuda():
+    return ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+
+
+@contextlib.contextmanager
+def foreign_stream():
+    """A stream of another library's, destroyed on leaving with its work still queued."""
+    handle = ctypes.c_void_p()
+    non_blocking = 1
+    assert libcuda().cuStreamCreate(ctypes.byref(handle), non_blocking) == 0
+    yield torch.cuda.ExternalStream(handle.value)
+    assert libcuda().cuStreamDestroy_v2(handle) == 0
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "pagewell", *arguments], capture_output=True, text=True)

@@ -1,0 +1,107 @@
+"""Memory that passes between streams and devices."""
+
+import pytest
+import torch
+from allocators import GiB, MiB, heap_stats
+from gpu_support import cap, extremes, filled, foreign_stream, holds, occupy, overlap, span, stat
+
+
+def test_record_stream_keeps_a_block_until_the_stream_has_finished():
+    size = 64 * MiB
+    side = torch.cuda.Stream()
+    source, result = filled(size, 7), filled(size, 0)
+    others = [filled(size, 0) for _ in range(4)]
+    torch.add(result, 1, out=result)
+    others.clear()
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(side):
+        occupy(2)
+        torch.add(source, 1, out=result)
+    source.record_stream(side)
+    addresses = span(source)
+    del source
+    others = [filled(size, 9) for _ in range(4)]
+    awaited = stat("active_bytes.all.current") - torch.cuda.memory_allocated()
+    states = {part["address"]: part["state"] for segment in torch.cuda.memory_snapshot() for part in segment["blocks"]}
+    assert not side.query(), "something waited for the stream"
+
+    assert awaited == size
+    assert states[addresses.start] == "active_pending_free"
+    assert not any(overlap(addresses, span(other)) for other in others)
+    torch.cuda.empty_cache()
+    assert stat("active_bytes.all.current") == torch.cuda.memory_allocated() == 5 * size
+    assert holds(result, 8)
+    torch.empty(0, device="cuda").record_stream(side)
+
+
+def test_memory_of_destroyed_streams_is_reused_after_their_work():
+    cap(512 * MiB)
+    found = torch.zeros(6, 2, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    for turn in range(6):
+        with foreign_stream() as stream, torch.cuda.stream(stream):
+            scratch = filled(192 * MiB, turn + 1)
+            occupy(0.1)
+            found[turn] = extremes(scratch)
+            del scratch
+        filled(384 * MiB, -1)
+    torch.cuda.synchronize()
+    assert found.tolist() == [[turn + 1] * 2 for turn in range(6)]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 2 * MiB
+
+
+@pytest.mark.pagewell_only
+def test_a_block_may_outlive_a_stream_recorded_on_it():
+    source, result = filled(64 * MiB, 7), filled(64 * MiB, 0)
+    torch.add(result, 1, out=result)
+    torch.cuda.synchronize()
+    with foreign_stream() as stream, torch.cuda.stream(stream):
+        occupy(0.5)
+        torch.add(source, 1, out=result)
+        source.record_stream(stream)
+    del source
+    filled(64 * MiB, -1)
+    torch.cuda.synchronize()
+    assert holds(result, 8)
+    torch.cuda.empty_cache()
+    assert stat("active_bytes.all.current") == 64 * MiB
+
+
+@pytest.mark.pagewell_only
+def test_no_stream_strands_memory():
+    streams = [torch.cuda.Stream() for _ in range(8)]
+    found = []
+    for turn, stream in enumerate(streams * 2):
+        with torch.cuda.stream(stream):
+            scratch = filled(GiB, turn)
+            occupy(0.05)
+            found.append(extremes(scratch))
+            del scratch
+    torch.cuda.synchronize()
+    assert [pair.tolist() for pair in found] == [[turn, turn] for turn in range(16)]
+    assert heap_stats()["peak_held_bytes"] <= 1.02 * GiB + 128 * MiB
+    assert stat("reserved_bytes.all.allocated") < 2 * GiB, "pages were made anew rather than moved"
+
+
+@pytest.mark.two_gpus
+def test_peer_access_covers_present_and_future_memory():
+    before = filled(64 * MiB, 1)
+    assert holds(before.to("cuda:1"), 1)
+    after = filled(256 * MiB, 2)
+    assert holds(after.to("cuda:1"), 2)
+
+    # A strided copy is a kernel on one device that writes the other's memory.
+    there = torch.zeros(after.numel(), 2, dtype=torch.int32, device="cuda:1")
+    there[:, 0] = after
+    there[:, 1] = 3
+    after.copy_(there[:, 1])
+    assert holds(there[:, 0], 2)
+    assert holds(after, 3)
+    assert torch.cuda.memory_allocated(1) == there.nbytes
+
+    after.record_stream(torch.cuda.Stream(1))
+    del before, after, there
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved(0) == torch.cuda.memory_reserved(1) == 0
