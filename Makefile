@@ -51,9 +51,10 @@ bench: $(ENVIRONMENT)
 	$(IN_ENVIRONMENT) python benchmarks/bench_replay.py
 	$(IN_ENVIRONMENT) python benchmarks/run.py $(ARGS)
 
+# Time on a GPU is dear, so the second half runs even if the first has failed.
 gpu-check: install-offline
-	build/offline/cmake/tests/conformance/pagewell_conformance cuda
-	$(OFFLINE_VENV) python -m pytest tests/gpu $(ARGS)
+	build/offline/cmake/tests/conformance/pagewell_conformance cuda; status=$$?; \
+	  $(OFFLINE_VENV) python -m pytest tests/gpu $(ARGS) && exit $$status
 
 # Clang, since GCC 12's ThreadSanitizer cannot start under the address randomisation of newer kernels.
 CLANG := -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only"

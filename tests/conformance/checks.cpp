@@ -1,0 +1,372 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <future>
+#include <optional>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "base/error.h"
+#include "conformance.h"
+#include "heap/heap.h"
+
+namespace pagewell::conformance {
+namespace {
+
+using DriverPtr = std::unique_ptr<Driver>;
+
+void require(bool condition, const char* expectation) {
+  if (!condition) throw Error{Code::internal, "expected that ", expectation};
+}
+
+template <class Call>
+std::optional<Code> failure_of(const Call& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.code();
+  }
+  return std::nullopt;
+}
+
+void fill(Rig& rig, Range range, std::uint8_t value) {
+  if (rig.has_memory()) rig.fill(range, value);
+}
+
+void require_contents(Rig& rig, Range range, std::uint8_t value, const char* expectation) {
+  if (rig.has_memory()) require(rig.holds(range, value), expectation);
+}
+
+/// A reservation of eight large pages, and some pages to map in it.
+struct Bench {
+  Bench(Driver& driver, Bytes page_size, std::size_t count)
+      : driver{driver}, page_size{page_size}, reservation{{}, driver.capabilities().large_page * 8} {
+    reservation.start = driver.reserve(reservation.size);
+    for (std::size_t i = 0; i < count; ++i) pages.push_back(driver.create(page_size));
+  }
+
+  [[nodiscard]] Range slots(std::size_t first, std::size_t count = 1) const {
+    return {reservation.start + page_size * first, page_size * count};
+  }
+  void map(std::size_t slot, std::size_t first_page, std::size_t count = 1) const {
+    driver.map(slots(slot).start, page_size, std::span{pages}.subspan(first_page, count));
+  }
+  /// Not a destructor, since its failures count.
+  void close() const {
+    for (const PageHandle page : pages) driver.release(page);
+    driver.unreserve(reservation);
+  }
+
+  Driver& driver;
+  Bytes page_size;
+  Range reservation;
+  std::vector<PageHandle> pages;
+};
+
+void describes_itself(Rig& /*rig*/, DriverPtr& driver) {
+  const Capabilities can = driver->capabilities();
+  require(!driver->name().empty(), "it has a name");
+  for (const Bytes size : {can.alignment, can.small_page, can.large_page}) {
+    require(std::has_single_bit(raw(size)), "the alignment and page sizes are powers of two");
+  }
+  require(can.alignment <= can.small_page && can.small_page <= can.large_page, "the sizes rise");
+  require(can.largest_reservation != 0_B && can.largest_reservation % can.large_page == 0_B,
+          "the largest reservation is whole large pages");
+  const DeviceMemory memory = driver->memory();
+  require(memory.total != 0_B && memory.free <= memory.total, "free memory is part of the total");
+}
+
+void reserves_aligned_disjoint_ranges(Rig& /*rig*/, DriverPtr& driver) {
+  const Bytes page = driver->capabilities().large_page;
+  std::vector<Range> ranges;
+  for (const std::uint64_t count : {1U, 3U, 64U, 1U, 7U}) {
+    const Range range{driver->reserve(page * count), page * count};
+    require(range.start != Address{} && raw(range.start) % raw(page) == 0, "a reservation is aligned to a large page");
+    for (const Range other : ranges) {
+      require(range.end() <= other.start || other.end() <= range.start, "reservations are disjoint");
+    }
+    ranges.push_back(range);
+  }
+  for (const Range range : ranges) driver->unreserve(range);
+}
+
+void reserves_more_than_its_memory(Rig& rig, DriverPtr& driver) {
+  const Capabilities can = driver->capabilities();
+  const Bytes size = std::min(can.largest_reservation, round_up(driver->memory().total * 2, can.large_page));
+  const Range reservation{driver->reserve(size), size};
+  const Range last{reservation.start + (size - can.small_page), can.small_page};
+  const std::array pages{driver->create(can.small_page)};
+  driver->map(last.start, last.size, pages);
+  fill(rig, last, 9);
+  require_contents(rig, last, 9, "the far end of a reservation is usable");
+  driver->unmap(last);
+  driver->release(pages[0]);
+  driver->unreserve(reservation);
+}
+
+void maps_pages_end_to_end(Rig& rig, DriverPtr& driver) {
+  for (const Bytes page : {driver->capabilities().small_page, driver->capabilities().large_page}) {
+    const Bench bench{*driver, page, 3};
+    bench.map(1, 0, 3);
+    fill(rig, bench.slots(1, 3), 1);
+    const Range across{bench.slots(1).start + page / 2, page};
+    fill(rig, across, 2);
+    require_contents(rig, {bench.slots(1).start, page / 2}, 1, "bytes before a write keep their contents");
+    require_contents(rig, across, 2, "a write may span pages");
+    require_contents(rig, {across.end(), page + page / 2}, 1, "bytes after a write keep their contents");
+    driver->unmap(bench.slots(1, 3));
+    bench.close();
+  }
+}
+
+void unmaps_in_other_groups_than_it_mapped(Rig& rig, DriverPtr& driver) {
+  const Bench bench{*driver, driver->capabilities().small_page, 5};
+  bench.map(0, 0, 3);
+  bench.map(3, 3, 2);
+  fill(rig, bench.slots(0, 5), 3);
+  driver->unmap(bench.slots(1));
+  driver->unmap(bench.slots(2, 2));
+  require_contents(rig, bench.slots(0), 3, "unmapping spares the page before");
+  require_contents(rig, bench.slots(4), 3, "unmapping spares the page after");
+  driver->unmap(bench.slots(0));
+  driver->unmap(bench.slots(4));
+  bench.close();
+}
+
+void mixes_page_sizes_in_a_reservation(Rig& rig, DriverPtr& driver) {
+  const Capabilities can = driver->capabilities();
+  const Bench bench{*driver, can.large_page, 1};
+  const std::array small{driver->create(can.small_page)};
+  bench.map(0, 0);
+  driver->map(bench.slots(1).start, can.small_page, small);
+  const Range both{bench.reservation.start, can.large_page + can.small_page};
+  fill(rig, both, 4);
+  require_contents(rig, both, 4, "a write may span pages of both sizes");
+  driver->unmap(both);
+  driver->release(small[0]);
+  bench.close();
+}
+
+void moves_pages_and_reuses_addresses(Rig& rig, DriverPtr& driver) {
+  const Bench bench{*driver, driver->capabilities().small_page, 2};
+  bench.map(0, 0);
+  fill(rig, bench.slots(0), 1);
+  driver->unmap(bench.slots(0));
+  bench.map(5, 0);
+  bench.map(0, 1);
+  fill(rig, bench.slots(5), 2);
+  fill(rig, bench.slots(0), 3);
+  require_contents(rig, bench.slots(5), 2, "a moved page has left its old address");
+  require_contents(rig, bench.slots(0), 3, "an address serves another page");
+  driver->unmap(bench.slots(0));
+  driver->unmap(bench.slots(5));
+  bench.close();
+}
+
+void aliases_share_contents(Rig& rig, DriverPtr& driver) {
+  const Bytes page = driver->capabilities().large_page;
+  const Bench bench{*driver, page, 1};
+  const Bench other{*driver, page, 0};
+  bench.map(0, 0);
+  fill(rig, bench.slots(0), 5);
+  bench.map(2, 0);
+  driver->map(other.slots(1).start, page, bench.pages);
+  require_contents(rig, bench.slots(2), 5, "a second mapping shows the same bytes");
+  fill(rig, other.slots(1), 6);
+  require_contents(rig, bench.slots(0), 6, "a write shows through another reservation");
+  driver->unmap(bench.slots(0));
+  driver->unmap(other.slots(1));
+  require_contents(rig, bench.slots(2), 6, "contents last while one mapping does");
+  driver->unmap(bench.slots(2));
+  other.close();
+  bench.close();
+}
+
+void runs_out_of_memory_and_recovers(Rig& /*rig*/, DriverPtr& driver) {
+  const Bytes page = driver->capabilities().large_page;
+  const DeviceMemory before = driver->memory();
+  std::vector<PageHandle> pages;
+  const auto failure = failure_of([&] {
+    while (pages.size() <= before.total / page) pages.push_back(driver->create(page));
+  });
+  const DeviceMemory full = driver->memory();
+  for (const PageHandle handle : pages) driver->release(handle);
+  require(failure == Code::out_of_memory, "exhaustion is out_of_memory");
+  require(std::set(pages.begin(), pages.end()).size() == pages.size(), "pages have distinct handles");
+  require(full.free < before.free && full.free < driver->memory().free, "free memory follows the pages");
+  driver->release(driver->create(page));
+}
+
+void events_on_an_idle_device_finish(Rig& /*rig*/, DriverPtr& driver) {
+  const Event event = driver->create_event();
+  for (const bool all : {false, true}) {
+    if (all) {
+      driver->record_all(event);
+    } else {
+      driver->record(event, Stream{});
+    }
+    require(driver->capabilities().asynchronous || driver->finished(event), "synchronous events have always finished");
+    driver->wait_on_stream(Stream{}, event);
+    driver->wait_on_host(event);
+    require(driver->finished(event), "an event has finished after a wait");
+  }
+  driver->destroy_event(event);
+}
+
+void events_order_streams(Rig& rig, DriverPtr& driver) {
+  const Stream busy = rig.create_stream();
+  const Stream waiting = rig.create_stream();
+  const std::array events{driver->create_event(), driver->create_event(), driver->create_event()};
+  const auto [work, reused, after] = events;
+  rig.stall(busy);
+  driver->record(work, busy);
+  require(!driver->finished(work), "an event is unfinished while its work is");
+  driver->record(reused, busy);
+  driver->wait_on_stream(waiting, reused);
+  driver->destroy_event(reused);
+  driver->record(after, waiting);
+  require(!driver->finished(after), "a stream waits for an event, even one since destroyed");
+  rig.resume();
+  driver->wait_on_host(after);
+  require(driver->finished(work), "a wait outlasts all the work that comes before the event");
+  driver->destroy_event(work);
+  driver->destroy_event(after);
+  rig.destroy_stream(busy);
+  rig.destroy_stream(waiting);
+}
+
+void record_all_covers_destroyed_streams(Rig& rig, DriverPtr& driver) {
+  const Stream stream = rig.create_stream();
+  const Event work = driver->create_event();
+  const Event all = driver->create_event();
+  rig.stall(stream);
+  driver->record(work, stream);
+  rig.resume();
+  rig.destroy_stream(stream);
+  driver->record_all(all);
+  driver->wait_on_host(all);
+  require(driver->finished(work), "record_all stands for the work of a destroyed stream");
+  driver->destroy_event(work);
+  driver->destroy_event(all);
+}
+
+void mapping_does_not_wait_for_work(Rig& rig, DriverPtr& driver) {
+  const Stream stream = rig.create_stream();
+  const Event work = driver->create_event();
+  rig.stall(stream);
+  driver->record(work, stream);
+  const Bench bench{*driver, driver->capabilities().small_page, 1};
+  bench.map(0, 0);
+  require(!driver->finished(work), "reserve, create and map return under unfinished work");
+  rig.resume();
+  driver->wait_on_host(work);
+  driver->unmap(bench.slots(0));
+  bench.close();
+  driver->destroy_event(work);
+  rig.destroy_stream(stream);
+}
+
+void leaves_a_capture_intact(Rig& rig, DriverPtr& driver) {
+  const Stream stream = rig.create_stream();
+  const Event event = driver->create_event();
+  driver->record(event, stream);
+  rig.begin_capture(stream);
+  const auto recording = failure_of([&] { driver->record(event, stream); });
+  const auto waiting = failure_of([&] { driver->wait_on_stream(stream, event); });
+  const Bench bench{*driver, driver->capabilities().small_page, 1};
+  bench.map(0, 0);
+  rig.end_capture(stream);
+  require(recording == Code::wrong_state, "recording on a capturing stream is wrong_state");
+  require(waiting == Code::wrong_state, "making a capturing stream wait is wrong_state");
+  driver->unmap(bench.slots(0));
+  bench.close();
+  driver->destroy_event(event);
+  rig.destroy_stream(stream);
+}
+
+void serves_any_thread(Rig& /*rig*/, DriverPtr& driver) {
+  const auto use = [&] {
+    for (int round = 0; round < 8; ++round) {
+      const Bench bench{*driver, driver->capabilities().small_page, 2};
+      const Event event = driver->create_event();
+      bench.map(0, 0, 2);
+      driver->record(event, Stream{});
+      driver->wait_on_host(event);
+      require(driver->finished(event) && driver->memory().total != 0_B, "a new thread needs no setting up");
+      driver->destroy_event(event);
+      driver->unmap(bench.slots(0, 2));
+      bench.close();
+    }
+  };
+  std::array<std::future<void>, 4> threads;
+  for (auto& thread : threads) thread = std::async(std::launch::async, use);
+  for (auto& thread : threads) thread.get();
+}
+
+void carries_a_heap(Rig& rig, DriverPtr& driver) {
+  const Capabilities can = driver->capabilities();
+  const std::array streams{Stream{}, rig.queues_work() ? rig.create_stream() : Stream{}};
+  Heap heap{std::move(driver)};
+  std::mt19937 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat.
+  struct Filled {
+    Range range;
+    std::uint8_t value = 0;
+  };
+  std::array<Filled, 12> blocks{};
+  const auto drop = [&](const Filled& block) {
+    if (block.range.size == 0_B) return;
+    require_contents(rig, block.range, block.value, "a block keeps its contents");
+    require(heap.free(block.range.start) >= block.range.size, "a block can be freed");
+  };
+  for (std::uint8_t step = 1; step <= 60; ++step) {
+    Filled& block = blocks.at(random() % blocks.size());
+    drop(block);
+    const Bytes size{1 + (random() % raw(step % 3 == 0 ? can.large_page * 2 : can.small_page))};
+    block = {{heap.allocate({.size = size, .stream = {streams.at(random() % 2)}}), size}, step};
+    require(raw(block.range.start) % raw(can.alignment) == 0, "a block is aligned");
+    fill(rig, block.range, block.value);
+    if (step % 25 == 0) heap.trim();
+    heap.check();
+  }
+  std::ranges::for_each(blocks, drop);
+  heap.trim();
+  require(heap.stats().held_bytes.all.current == 0, "an empty heap holds nothing after a trim");
+}
+
+bool has_streams(const Rig& rig, const Capabilities& /*can*/) { return rig.queues_work(); }
+bool has_aliasing(const Rig& /*rig*/, const Capabilities& can) { return can.aliasing; }
+bool can_run_out(const Rig& rig, const Capabilities& can) { return rig.may_exhaust() && !can.overcommits; }
+
+}  // namespace
+
+std::span<const Check> checks() {
+  static constexpr auto all = std::to_array<Check>({
+      {"describes_itself", nullptr, describes_itself},
+      {"reserves_aligned_disjoint_ranges", nullptr, reserves_aligned_disjoint_ranges},
+      {"reserves_more_than_its_memory", nullptr, reserves_more_than_its_memory},
+      {"maps_pages_end_to_end", nullptr, maps_pages_end_to_end},
+      {"unmaps_in_other_groups_than_it_mapped", nullptr, unmaps_in_other_groups_than_it_mapped},
+      {"mixes_page_sizes_in_a_reservation", nullptr, mixes_page_sizes_in_a_reservation},
+      {"moves_pages_and_reuses_addresses", nullptr, moves_pages_and_reuses_addresses},
+      {"aliases_share_contents", has_aliasing, aliases_share_contents},
+      {"runs_out_of_memory_and_recovers", can_run_out, runs_out_of_memory_and_recovers},
+      {"events_on_an_idle_device_finish", nullptr, events_on_an_idle_device_finish},
+      {"events_order_streams", has_streams, events_order_streams},
+      {"record_all_covers_destroyed_streams", has_streams, record_all_covers_destroyed_streams},
+      {"mapping_does_not_wait_for_work", has_streams, mapping_does_not_wait_for_work},
+      {"leaves_a_capture_intact", has_streams, leaves_a_capture_intact},
+      {"serves_any_thread", nullptr, serves_any_thread},
+      {"carries_a_heap", nullptr, carries_a_heap},
+  });
+  return all;
+}
+
+bool run(const Check& check, Rig& rig) {
+  DriverPtr driver = rig.open_driver();
+  if (check.applies != nullptr && !check.applies(rig, driver->capabilities())) return false;
+  check.run(rig, driver);
+  return true;
+}
+
+}  // namespace pagewell::conformance

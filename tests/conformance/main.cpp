@@ -1,0 +1,32 @@
+#include <exception>
+#include <iostream>
+#include <string_view>
+#include <vector>
+
+#include "conformance.h"
+
+int main(int argc, char** argv) {
+  namespace conformance = pagewell::conformance;
+  using Arguments = std::vector<std::string_view>;
+  const Arguments arguments(argv + 1, argv + argc);
+  const bool host = arguments == Arguments{"host"};
+  const bool exhaust = arguments == Arguments{"cuda", "--exhaust"};
+  if (!host && !exhaust && arguments != Arguments{"cuda"}) {
+    std::cerr << "usage: pagewell_conformance host | cuda [--exhaust]\n"
+                 "  --exhaust  also take all the device's memory for a moment, which may fail other programs\n";
+    return 2;
+  }
+
+  int failures = 0;
+  for (const conformance::Check& check : conformance::checks()) {
+    try {
+      const auto rig = host ? conformance::host_rig() : conformance::cuda_rig(exhaust);
+      const bool ran = conformance::run(check, *rig);
+      std::cout << (ran ? "passed  " : "skipped ") << check.name << '\n' << std::flush;
+    } catch (const std::exception& error) {
+      ++failures;
+      std::cout << "FAILED  " << check.name << ": " << error.what() << '\n' << std::flush;
+    }
+  }
+  return failures == 0 ? 0 : 1;
+}

@@ -1,0 +1,19 @@
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(pagewell_test_support STATIC ${support_sources})
+target_include_directories(pagewell_test_support PUBLIC .)
+target_compile_options(pagewell_test_support PUBLIC -Wall -Wextra)
+target_link_libraries(pagewell_test_support PUBLIC pagewell Threads::Threads)
+
+if(PAGEWELL_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+  add_executable(pagewell_tests ${test_sources})
+  target_link_libraries(pagewell_tests PRIVATE pagewell_test_support pagewell_conformance_checks GTest::gmock_main)
+  # Optimising GoogleTest's macros takes far longer than running them.
+  target_compile_options(pagewell_tests PRIVATE -O0)
+  add_test(NAME cpp COMMAND pagewell_tests --gtest_brief=1)
+endif()
+
+if(PAGEWELL_FUZZ)
+  add_subdirectory(../fuzz ../fuzz)
+endif()

@@ -1,0 +1,60 @@
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/operations.h"
+
+namespace pagewell::testing {
+namespace {
+
+std::string shortest_failure(const std::vector<std::uint8_t>& program, std::optional<Fault> fault = std::nullopt) {
+  const Outcome outcome = run_program(shrink(program, fault), fault);
+  return outcome.steps + outcome.failure;
+}
+
+class OnEachDevice : public ::testing::TestWithParam<int> {
+ protected:
+  static std::vector<std::uint8_t> program(std::uint32_t seed, std::size_t operations) {
+    return random_program(static_cast<std::uint8_t>(GetParam()), seed, operations);
+  }
+};
+
+TEST_P(OnEachDevice, RandomOperationsMatchTheModel) {
+  std::uint64_t allocations = 0;
+  std::uint64_t refusals = 0;
+  for (std::uint32_t seed = 0; seed < 40; ++seed) {
+    const auto operations = program(seed, 400);
+    const Outcome outcome = run_program(operations);
+    ASSERT_EQ(outcome.failure, "") << "seed " << seed << ":\n" << shortest_failure(operations);
+    allocations += outcome.allocations;
+    refusals += outcome.refusals;
+  }
+  // The programs are worth running only if they meet both answers often.
+  EXPECT_GT(allocations, 2000U);
+  EXPECT_GT(refusals, 200U);
+}
+
+TEST_P(OnEachDevice, FailingAnyDriverCallLeaksAndCorruptsNothing) {
+  for (std::uint32_t seed = 0; seed < 2; ++seed) {
+    const auto operations = program(seed, 80);
+    const Outcome sound = run_program(operations);
+    ASSERT_EQ(sound.failure, "");
+    ASSERT_GT(sound.fallible_calls, 10U);
+    for (std::uint64_t call = 0; call < sound.fallible_calls; ++call) {
+      for (const unsigned way : {0U, 1U, 2U, 3U}) {
+        const Fault fault{.call = call, .lasting = (way & 1U) != 0, .exhaustion = (way & 2U) != 0};
+        ASSERT_EQ(run_program(operations, fault).failure, "")
+            << "seed " << seed << ", call " << call << ", way " << way << ":\n"
+            << shortest_failure(operations, fault);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Heap, OnEachDevice, ::testing::Range(0, int{device_kinds}));
+
+}  // namespace
+}  // namespace pagewell::testing

@@ -1,0 +1,125 @@
+// Memory under unfinished work, and under graphs. The testbed fails a test in which the heap breaks the order.
+#include "driver/drivers.h"
+#include "support/testbed.h"
+
+namespace pagewell::testing {
+namespace {
+
+constexpr PoolId pool{0, 1};
+
+class StreamOrder : public ::testing::TestWithParam<bool> {
+ protected:
+  /// A block that only a graph has used.
+  Range captured(Bytes size) {
+    Range block{{}, size};
+    heap.acquire_pool(pool);
+    bed.capture(stream_a, [&] {
+      block.start = heap.allocate({.size = size, .stream = {stream_a}, .pool = pool});
+      heap.free(block.start);
+    });
+    return block;
+  }
+
+  Testbed bed{GetParam() ? cuda_capabilities : without_aliasing(cuda_capabilities), 1_GiB};
+  Heap& heap = *bed.heap;
+};
+
+TEST_P(StreamOrder, TrimWaitsBeforeItUnmaps) {
+  const Range kept = bed.written(64_MiB, stream_a, Tag{1});
+  heap.free(bed.written(256_MiB, stream_a).start);
+  heap.free(bed.written(256_MiB, stream_b).start);
+  heap.trim();
+  EXPECT_EQ(bed.held(), kept.size);
+  EXPECT_TRUE(bed.device.holds(kept, Tag{1}));
+}
+
+TEST_P(StreamOrder, AStreamReusesItsOwnBlockWithNoCallAtAll) {
+  heap.free(bed.written(100_MiB, stream_a).start);
+  const std::uint64_t calls = bed.machine.calls();
+  heap.free(bed.written(100_MiB, stream_a).start);
+  EXPECT_EQ(bed.machine.calls(), calls);
+}
+
+TEST_P(StreamOrder, NoStreamStrandsMemory) {
+  for (std::uintptr_t stream = 0; stream < 40; ++stream) {
+    heap.free(bed.written(stream % 2 == 0 ? 1_GiB : 48_MiB, Stream{stream}).start);
+  }
+  EXPECT_EQ(heap.stats().failures, 0U);
+}
+
+TEST_P(StreamOrder, PagesLeaveAStreamThatWasDestroyedUnderItsWork) {
+  const Range block{heap.allocate({.size = 1_GiB, .stream = {stream_a, true}}), 1_GiB};
+  bed.device.write({0, stream_a}, block, Tag{1});
+  bed.machine.destroy({0, stream_a});
+  heap.free(block.start);
+  EXPECT_TRUE(bed.device.holds(bed.written(1_GiB, stream_b, Tag{2}), Tag{2}));
+}
+
+TEST_P(StreamOrder, ARecordedStreamKeepsAFreedBlockLiveUntilItFinishes) {
+  const Range block = bed.written(1_MiB, stream_a, Tag{1});
+  bed.machine.order({0, stream_b}, bed.machine.queued({0, stream_a}));
+  const Clock read = bed.device.read({0, stream_b}, block, Tag{1});
+  ASSERT_TRUE(heap.record_stream(block.start, {stream_b}, heap.driver()));
+  heap.free(block.start);
+  EXPECT_NE(bed.written(1_MiB, stream_a).start, block.start);
+  EXPECT_EQ(heap.stats().live_blocks.all.current, 2U);
+
+  bed.machine.finish(read);
+  EXPECT_EQ(bed.written(1_MiB, stream_a).start, block.start);
+  EXPECT_EQ(heap.stats().host_waits, 0U);
+}
+
+TEST_P(StreamOrder, AGraphsPagesNeverMoveOrGoIdle) {
+  const Range block = captured(512_MiB);
+  const auto physical = bed.device.physical(block);
+  heap.trim();
+  EXPECT_EQ(heap.stats().pinned_bytes, 512_MiB);
+  EXPECT_THAT([&] { bed.written(768_MiB); }, fails_with(Code::out_of_memory, "512.00 MiB pinned"));
+  const Range other = bed.written(512_MiB, stream_a, Tag{1});
+  bed.device.write({0, stream_b}, block, Tag{2});
+  EXPECT_TRUE(bed.device.physical(block) == physical);
+  EXPECT_TRUE(bed.device.holds(other, Tag{1}));
+}
+
+TEST_P(StreamOrder, AReleasedPoolsPagesWaitForAReplayOnAnyStream) {
+  bed.device.write({0, stream_b}, captured(1_GiB), Tag{1});
+  heap.release_pool(pool);
+  EXPECT_TRUE(bed.device.holds(bed.written(1_GiB, stream_a, Tag{2}), Tag{2}));
+}
+
+TEST_P(StreamOrder, ACaptureTakesNoPageThatEarlierWorkMayStillUse) {
+  heap.free(bed.written(512_MiB, stream_a).start);
+  bed.device.write({0, stream_b}, captured(512_MiB), Tag{1});
+  EXPECT_EQ(bed.held(), 1_GiB);
+}
+
+TEST_P(StreamOrder, NothingMakesAnEventCallDuringACapture) {
+  const Range shared = bed.written(64_MiB, stream_b);
+  heap.record_stream(shared.start, {}, heap.driver());
+  heap.free(bed.written(256_MiB, stream_b).start);
+  const std::uint64_t event_calls = heap.stats().event_calls;
+  bed.capture(stream_a, [&] {
+    heap.free(shared.start);
+    bed.written(128_MiB);
+    heap.trim();
+    EXPECT_THAT([&] { bed.written(1_GiB); }, fails_with(Code::out_of_memory, "during a graph capture"));
+  });
+  EXPECT_EQ(heap.stats().event_calls, event_calls);
+  heap.trim();
+  EXPECT_EQ(bed.held(), 128_MiB);
+}
+
+TEST_P(StreamOrder, SurvivesACaptureThatNobodyAnnounced) {
+  heap.free(bed.written(256_MiB, stream_b).start);
+  bed.machine.begin_capture({0, stream_a}, Capture::unannounced);
+  const Range block{heap.allocate({.size = 512_MiB, .stream = {stream_a}}), 512_MiB};
+  bed.machine.end_capture({0, stream_a});
+  bed.device.write({0, stream_a}, block, Tag{1});
+  EXPECT_TRUE(bed.device.holds(block, Tag{1}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Heap, StreamOrder, ::testing::Bool(),
+                         [](const auto& aliasing) { return aliasing.param ? "Aliasing" : "NoAliasing"; });
+
+}  // namespace
+}  // namespace pagewell::testing

@@ -1,0 +1,117 @@
+// A device that holds its user to driver.h, and to the order of streams.
+//
+// Every page has a *physical* range of its own, never reused. Contents and uses are kept by physical byte, so they
+// follow a page through all its mappings.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "driver/driver.h"
+#include "heap/types.h"
+#include "support/fake_machine.h"
+#include "support/range_map.h"
+
+namespace pagewell::testing {
+
+/// Stands for the data that one write put in a range.
+enum class Tag : std::uint64_t {};
+
+inline constexpr Capabilities tiny_capabilities{.alignment = 64_B,
+                                                .small_page = 1_KiB,
+                                                .large_page = 4_KiB,
+                                                .largest_reservation = 1_GiB,
+                                                .aliasing = true,
+                                                .asynchronous = true,
+                                                .overcommits = false};
+
+constexpr Capabilities without_aliasing(Capabilities capabilities) {
+  capabilities.aliasing = false;
+  return capabilities;
+}
+
+/// Outlives its drivers and sources, so that a test can see what a heap left behind.
+class FakeDevice {
+ public:
+  struct Usage {
+    Bytes page_bytes{};
+    Bytes source_bytes{};
+    std::size_t pieces = 0;  // Pages, and segments from sources.
+    std::size_t mappings = 0;
+    std::size_t reservations = 0;
+    std::size_t events = 0;
+
+    friend bool operator==(const Usage&, const Usage&) = default;
+  };
+
+  FakeDevice(FakeMachine& machine, int index, Capabilities capabilities, Bytes total)
+      : machine_{machine}, index_{index}, capabilities_{capabilities}, total_{total} {}
+
+  std::unique_ptr<Driver> open_driver();
+  /// Another allocator of the same device's memory.
+  std::shared_ptr<SegmentSource> open_source();
+
+  /// Queues work that overwrites `range`. Every earlier use of those bytes must be ordered before it.
+  Clock write(FakeStream stream, Range range, Tag tag);
+  /// Queues work that reads `range`. It must find `tag`, and be ordered after the write.
+  Clock read(FakeStream stream, Range range, Tag tag);
+  /// Whether all of `range` is mapped, and will hold `tag` once the queued work has finished.
+  [[nodiscard]] bool holds(Range range, Tag tag) const;
+  /// The physical bytes behind `range`, as far as it is mapped.
+  [[nodiscard]] std::vector<Range> physical(Range range) const;
+
+  /// Lets all queued work finish, without telling the host.
+  void finish_all();
+  [[nodiscard]] Usage usage() const;
+
+ private:
+  class FakeDriver;
+  class FakeSource;
+
+  struct Page {
+    Range physical;
+    int mappings = 0;
+  };
+  struct Mapping {
+    Range physical;
+    PageHandle page{};  // Zero for a segment from a source.
+    std::set<int> peers;
+    Clock uses;
+  };
+  struct Uses {
+    Clock write;
+    Clock all;
+  };
+
+  [[nodiscard]] std::vector<Range> translate(Range range) const;
+  [[nodiscard]] bool has_contents(Range range, Tag tag) const;
+  /// Queues work through the mappings of `range`.
+  Clock touch(FakeStream stream, Range range);
+  Timeline::Queue& existing_queue(FakeStream stream);
+  [[nodiscard]] bool has_room(Bytes size) const;
+  Range take_physical(Bytes size);
+
+  FakeMachine& machine_;
+  int index_;
+  Capabilities capabilities_;
+  Bytes total_;
+
+  std::map<Address, Bytes> reservations_;
+  std::map<PageHandle, Page> pages_;
+  std::map<Address, Mapping> mappings_;
+  std::map<Event, Clock> events_;
+  std::set<int> peers_;
+  RangeMap<Tag> contents_;
+  RangeMap<Uses> uses_;
+
+  Bytes page_bytes_{};
+  Bytes source_bytes_{};
+  std::size_t source_segments_ = 0;
+  Address next_physical_{};
+  std::uint64_t next_handle_ = (static_cast<std::uint64_t>(index_) << 32U) + 1;  // No device takes another's handles.
+};
+
+}  // namespace pagewell::testing

@@ -1,0 +1,111 @@
+// What the fake devices of one test share: streams, injected faults and the record of violations.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "support/timeline.h"
+
+namespace pagewell::testing {
+
+/// Fails driver call number `call`, counted from zero over all devices.
+struct Fault {
+  std::uint64_t call = 0;
+  bool lasting = false;     // Every later call fails too.
+  bool exhaustion = false;  // Calls that obtain something fail with `out_of_memory` rather than `driver`.
+};
+
+/// Whether the heap was told of a capture. If it was, any event call is a violation. If not, the calls that a real
+/// driver refuses fail with `wrong_state`.
+enum class Capture : std::uint8_t { announced, unannounced };
+
+/// Any thread may call it, and its devices.
+class FakeMachine {
+ public:
+  // What a program does with its streams.
+
+  /// Lets `work` finish, without telling the host.
+  void finish(const Clock& work) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.finish(work);
+  }
+  /// The work queued on `stream` so far.
+  Clock queued(FakeStream stream) {
+    const std::scoped_lock lock{mutex_};
+    return timeline_.queue(stream).clock;
+  }
+  /// Makes later work on `stream` wait for `work`.
+  void order(FakeStream stream, const Clock& work) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.queue(stream).clock.join(work);
+  }
+  void synchronize(FakeStream stream) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.wait(timeline_.queue(stream).clock);
+  }
+  /// Its work goes on.
+  void destroy(FakeStream stream) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.queue(stream).destroyed = true;
+  }
+  void begin_capture(FakeStream stream, Capture capture) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.queue(stream).capturing = true;
+    events_forbidden_ = capture == Capture::announced;
+  }
+  void end_capture(FakeStream stream) {
+    const std::scoped_lock lock{mutex_};
+    timeline_.queue(stream).capturing = false;
+    events_forbidden_ = false;
+  }
+
+  // What a test sets up and asks.
+
+  void inject(std::optional<Fault> fault) {
+    const std::scoped_lock lock{mutex_};
+    fault_ = fault;
+  }
+  [[nodiscard]] std::uint64_t calls() const {
+    const std::scoped_lock lock{mutex_};
+    return calls_;
+  }
+  [[nodiscard]] std::uint64_t failed_calls() const {
+    const std::scoped_lock lock{mutex_};
+    return failed_calls_;
+  }
+  /// Each was also thrown, as `Code::internal`, but the heap swallows some errors.
+  [[nodiscard]] std::vector<std::string> violations() const {
+    const std::scoped_lock lock{mutex_};
+    return violations_;
+  }
+
+ private:
+  friend class FakeDevice;
+
+  template <class... Parts>
+  void require(bool condition, const Parts&... parts) {
+    if (!condition) throw Error{Code::internal, violations_.emplace_back(concat(parts...))};
+  }
+
+  /// Counts a driver call, and fails it if its turn has come.
+  void count_call(bool obtains) {
+    const std::uint64_t call = calls_++;
+    if (!fault_ || call < fault_->call || (call > fault_->call && !fault_->lasting)) return;
+    ++failed_calls_;
+    throw Error{obtains && fault_->exhaustion ? Code::out_of_memory : Code::driver, "injected fault in call ", call};
+  }
+
+  mutable std::mutex mutex_;
+  Timeline timeline_;
+  bool events_forbidden_ = false;
+  std::optional<Fault> fault_;
+  std::uint64_t calls_ = 0;
+  std::uint64_t failed_calls_ = 0;
+  std::vector<std::string> violations_;
+};
+
+}  // namespace pagewell::testing

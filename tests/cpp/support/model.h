@@ -1,0 +1,61 @@
+// What a heap should look like, worked out with none of its policy.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "heap/heap.h"
+#include "support/fake_device.h"
+#include "support/history.h"
+
+namespace pagewell::testing {
+
+class Model final : public Observer {
+ public:
+  struct Owned {
+    Block block;
+    std::vector<Range> physical;
+    std::optional<Tag> tag;  // Empty until it is written.
+    Clock written;
+    bool shared = false;  // Another stream is recorded on it.
+
+    [[nodiscard]] Range range() const { return {block.address, block.size}; }
+  };
+
+  Model(const FakeDevice& device, Bytes alignment) : device_{device}, alignment_{alignment}, history_{alignment} {}
+
+  void changed(const Change& change) noexcept override;
+
+  /// Throws if the block is not wholly mapped, or shares a physical byte with another.
+  Owned& add(const Block& block);
+  void remove(Address address);
+  void keep_segments_whole(PoolId pool) { whole_pools_.insert(pool); }
+  void reset_peaks();
+  void reset_totals();
+
+  /// Throws unless the heap, its history and the device all agree with the model.
+  void check(const Heap& heap) const;
+
+  std::map<Address, Owned>& owned() { return owned_; }
+  [[nodiscard]] std::vector<Block> pool_blocks(PoolId pool) const;
+  /// The size of a block with that address and requested size.
+  [[nodiscard]] Bytes rounded(Range requested, PoolId pool) const;
+  [[nodiscard]] bool is_live(Address address) const { return history_.blocks().contains(address); }
+
+ private:
+  void check_blocks(const Heap& heap) const;
+  void check_memory(const Stats& stats, const std::vector<Segment>& segments) const;
+
+  const FakeDevice& device_;
+  Bytes alignment_;
+  History history_;
+  std::map<Address, Owned> owned_;
+  RangeMap<Address> physical_;
+  std::set<PoolId> whole_pools_;
+  std::map<Address, Bytes> source_segments_;
+  Stats stats_;  // Only what counts blocks. When a free completes is the heap's choice, so its history says.
+};
+
+}  // namespace pagewell::testing

@@ -1,0 +1,62 @@
+// For tests that use GoogleTest: a heap on a fake device, and ways to ask about errors.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <optional>
+
+#include "heap/heap.h"
+#include "support/fake_device.h"
+
+namespace pagewell::testing {
+
+inline constexpr Stream stream_a{0x10};
+inline constexpr Stream stream_b{0x20};
+
+/// Matches a callable that throws an `Error` with `code`, and `words` in its message.
+inline auto fails_with(Code code, const char* words = "") {
+  using namespace ::testing;
+  return Throws<Error>(AllOf(Property(&Error::code, code), Property(&Error::what, HasSubstr(words))));
+}
+
+/// At its end, expects that the heap is sound, broke no rule and leaves nothing behind.
+class Testbed {
+ public:
+  Testbed(Capabilities capabilities, Bytes total) : device{machine, 0, capabilities, total} {
+    heap.emplace(device.open_driver());
+  }
+  Testbed(const Testbed&) = delete;
+  Testbed& operator=(const Testbed&) = delete;
+  ~Testbed() {
+    EXPECT_NO_THROW(heap->check());
+    heap.reset();
+    EXPECT_THAT(machine.violations(), ::testing::IsEmpty());
+    EXPECT_TRUE(device.usage() == FakeDevice::Usage{});
+  }
+
+  /// A block with unfinished work that fills it with `tag`.
+  Range written(Bytes size, Stream stream = {}, Tag tag = {}, PoolId pool = {}) {
+    const Range block{heap->allocate({.size = size, .stream = {stream}, .pool = pool}), size};
+    device.write({0, stream}, block, tag);
+    return block;
+  }
+
+  /// Runs `body` as the capture of `stream`.
+  template <class Body>
+  void capture(Stream stream, const Body& body) {
+    heap->begin_capture();
+    machine.begin_capture({0, stream}, Capture::announced);
+    body();
+    machine.end_capture({0, stream});
+    heap->end_capture();
+  }
+
+  [[nodiscard]] Bytes held() const { return Bytes{heap->stats().held_bytes.all.current}; }
+
+  FakeMachine machine;
+  FakeDevice device;
+  std::optional<Heap> heap;
+};
+
+}  // namespace pagewell::testing

@@ -1,0 +1,4 @@
+add_executable(pagewell_fuzz heap_fuzzer.cpp)
+target_link_libraries(pagewell_fuzz PRIVATE pagewell_test_support)
+target_link_options(pagewell_fuzz PRIVATE -fsanitize=fuzzer)
+set_target_properties(pagewell_fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
