@@ -30,7 +30,7 @@ nb::list tuples(const std::vector<Sample>& samples) {
   return result;
 }
 
-void bind(nb::module_ module) {
+void bind(const nb::module_& module) {
   nb::class_<PickleScreen>(module, "PickleScreen")
       .def(nb::init<>())
       .def("feed", [](PickleScreen& screen, const nb::bytes& b) { return screen.feed({b.c_str(), b.size()}); });
