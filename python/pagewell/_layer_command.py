@@ -22,7 +22,7 @@ class TorchBuild:
 def compile_arguments(kind: str, build: TorchBuild, sources: Path) -> list[str]:
     arguments = [*FLAGS, "-I", str(sources), "-isystem", str(build.root / "include")]
     if kind == "cuda":
-        arguments += _cuda_includes(build)
+        arguments += cuda_includes(build)
     return [*arguments, str(sources / "torch" / f"{kind}_layer.cpp")]
 
 
@@ -32,7 +32,7 @@ def link_arguments(kind: str, build: TorchBuild, libraries: Path) -> list[str]:
     return ["-L", str(libraries), "-L", str(build.root / "lib"), "-lpagewell", "-lc10", *names]
 
 
-def _cuda_includes(build: TorchBuild) -> list[str]:
+def cuda_includes(build: TorchBuild) -> list[str]:
     major = str(build.cuda).partition(".")[0]
     folders = _header_folders(build.root.parent, major)
     runtime = next((folder for folder in folders if _runtime_major(folder) == major), None)

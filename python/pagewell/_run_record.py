@@ -33,13 +33,13 @@ def _read_figures() -> Figures:
 
 
 def _without_inherited(figures: Figures, inherited: Figures) -> Figures:
-    """A forked child starts with its parent's counts. Its peaks are its own only once it has passed them."""
+    """A forked child starts with its parent's counts. They are its own only once it has had more live bytes."""
     own = {}
     for device, now in figures.items():
         before = inherited.get(device)
         if before is None:
             own[device] = now
-        elif any(now[peak] > before[peak] for peak in ("peak_live_bytes", "peak_held_bytes")):
+        elif now["peak_live_bytes"] > before["peak_live_bytes"]:
             own[device] = now | {"driver_calls": now["driver_calls"] - before["driver_calls"]}
     return own
 

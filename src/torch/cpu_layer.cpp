@@ -27,7 +27,7 @@ class CpuAllocator final : public c10::Allocator {
       if (error.code() != Code::out_of_memory) throw;
       c10::profiledCPUMemoryReporter().OutOfMemory(size);
       // Libraries that retry with a smaller batch match on PyTorch's phrase.
-      C10_THROW_ERROR(OutOfMemoryError, concat("DefaultCPUAllocator: can't allocate memory. pagewell: ", error.what()));
+      C10_THROW_ERROR(OutOfMemoryError, concat("DefaultCPUAllocator: can't allocate memory. ", error.what()));
     }
     c10::profiledCPUMemoryReporter().New(pointer, size);
     return {pointer, pointer, &release, c10::Device{c10::kCPU}};

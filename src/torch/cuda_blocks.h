@@ -206,8 +206,7 @@ class CudaBlocks : public NewestInterface {
       observer(gpu.index, raw(request.size), raw(heap.limit().value_or(memory.total)), raw(memory.free));
     }
     // Libraries that retry with a smaller batch match on PyTorch's first words.
-    C10_THROW_ERROR(OutOfMemoryError,
-                    concat("CUDA out of memory. Tried to allocate ", request.size, ". pagewell: ", error.what()));
+    C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. ", error.what()));
   }
 
   // A deleter gets only an address, so it starts from the allocator and the device that it can find without one.

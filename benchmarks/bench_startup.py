@@ -1,0 +1,40 @@
+"""What `pagewell run` adds to a program's start-up once the PyTorch layer is cached."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+TARGET_SECONDS = 0.3
+PROGRAMS = ("pass", "import torch")
+
+
+def seconds(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    rounds = parser.parse_args(argv).rounds
+    launcher = [str(Path(sysconfig.get_path("scripts"), "pagewell")), "run", "--"]
+
+    print(f"Seconds from start to exit, medians of {rounds} interleaved pairs. Target: adds at most {TARGET_SECONDS}.")
+    print(f"{'python -c':<14}{'alone':>8}{'under run':>11}{'added':>8}")
+    for program in PROGRAMS:
+        alone = [sys.executable, "-c", program]
+        seconds(launcher + alone)  # Compiles the layer and warms the file cache.
+        pairs = [(seconds(alone), seconds(launcher + alone)) for _ in range(rounds)]
+        without, under = (statistics.median(column) for column in zip(*pairs, strict=True))
+        added = statistics.median(second - first for first, second in pairs)
+        verdict = "met" if added <= TARGET_SECONDS else "MISSED"
+        print(f"{program:<14}{without:>8.3f}{under:>11.3f}{added:>8.3f}  {verdict}")
+
+
+if __name__ == "__main__":
+    main()

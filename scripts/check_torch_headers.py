@@ -1,0 +1,85 @@
+"""Compiles the PyTorch layer against the headers of every supported PyTorch version."""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import zipfile
+from email.parser import BytesHeaderParser
+from pathlib import Path
+
+from pagewell._install import SUPPORTED_MINORS
+from pagewell._layer_command import TorchBuild, compile_arguments
+
+SOURCES = Path(__file__).resolve().parent.parent / "src"
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+
+
+def unpack(requirement: str, site: Path) -> list[str]:
+    """Puts one wheel's headers in `site`, and returns the wheel's own requirements."""
+    with tempfile.TemporaryDirectory() as downloads:
+        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", downloads, requirement]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
+            names = wheel.namelist()
+            wheel.extractall(site, [name for name in names if "/include/" in name or name == "torch/version.py"])
+            metadata = next(name for name in names if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+            requirements = BytesHeaderParser().parsebytes(wheel.read(metadata)).get_all("Requires-Dist", [])
+    return [requirement.partition(";")[0].strip() for requirement in requirements]
+
+
+def download(minor: int, site: Path) -> None:
+    """Takes the CUDA headers from the wheels that this PyTorch brings, as the layer does on a user's machine."""
+    for requirement in unpack(f"torch==2.{minor}.*", site):
+        if requirement.startswith("cuda-toolkit"):
+            runtime = next(one for one in unpack(requirement, site) if one.startswith("nvidia-cuda-runtime"))
+            unpack(runtime, site)
+        elif requirement.startswith(("triton", "nvidia-cuda-runtime")):
+            unpack(requirement, site)
+
+
+def compiles(site: Path) -> bool:
+    text = (site / "torch" / "version.py").read_text(encoding="utf-8")
+    values = dict(re.findall(r"^(\w+)[^=\n]*= '(.*)'$", text, re.MULTILINE))
+    build = TorchBuild(site / "torch", values["__version__"], values["git_version"], values["cuda"])
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    passed = True
+    for kind in ("cpu", "cuda"):
+        command = [*compiler, *compile_arguments(kind, build, SOURCES), *WARNINGS, "-fsyntax-only"]
+        ok = subprocess.run([word for word in command if word != "-shared"]).returncode == 0
+        print(f"PyTorch {build.version}, {kind} layer: {'ok' if ok else 'FAILED'}", flush=True)
+        passed &= ok
+    return passed
+
+
+def check(folder: Path) -> bool:
+    results = []
+    for minor in SUPPORTED_MINORS:
+        site = next(iter(sorted(folder.glob(f"2.{minor}.*"))), folder / f"2.{minor}.x")
+        if not site.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                download(minor, Path(scratch, "site"))
+                Path(scratch, "site").rename(site)
+        results.append(compiles(site))
+    return all(results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=SOURCES.parent / "build" / "torch-headers",
+        help="holds VERSION/torch/{include,version.py}; pip downloads the versions that are missing, 1 GB each",
+    )
+    folder = parser.parse_args().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    return 0 if check(folder) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
