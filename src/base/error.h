@@ -1,10 +1,12 @@
 // The one exception of the core. Its message names the cause, the state it leaves and the remedy.
 #pragma once
 
+#include <cerrno>
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 namespace pagewell {
 
@@ -14,6 +16,8 @@ enum class Code : std::uint8_t {
   unavailable,       // No such device, library or capability.
   wrong_state,       // Right call, wrong moment: during a capture, after a fork.
   driver,            // The vendor's driver or the system failed.
+  storage,           // A file could not be made, written or read.
+  damaged,           // What was read is not what was written.
   internal,          // An invariant is broken.
 };
 
@@ -34,6 +38,14 @@ class Error : public std::runtime_error {
  private:
   Code code_;
 };
+
+/// The failure of the system call just made. `action` completes "the system could not ...".
+template <class... Parts>
+Error system_error(const Parts&... action) {
+  const int number = errno;
+  const Code code = number == ENOMEM ? Code::out_of_memory : Code::driver;
+  return Error{code, "the system could not ", action..., " (", std::generic_category().message(number), ")"};
+}
 
 /// Runs `step` and says whether it worked. For clean-up and for work that is tried again later, where an error has
 /// nowhere to go.

@@ -52,6 +52,11 @@ struct Range {
   friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 
+struct DeviceMemory {
+  Bytes free;
+  Bytes total;
+};
+
 std::ostream& operator<<(std::ostream& out, Bytes size);       // "512 B", "1.50 GiB"
 std::ostream& operator<<(std::ostream& out, Address address);  // "0x7f00a000"
 

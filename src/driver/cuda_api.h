@@ -23,16 +23,30 @@ namespace pagewell::cuda {
   CALL(cuGetErrorName)                \
   CALL(cuGetErrorString)              \
   CALL(cuInit)                        \
+  CALL(cuLaunchKernel)                \
   CALL(cuMemAddressFree)              \
   CALL(cuMemAddressReserve)           \
   CALL(cuMemCreate)                   \
+  CALL(cuMemFreeHost)                 \
   CALL(cuMemGetAllocationGranularity) \
   CALL(cuMemGetInfo)                  \
+  CALL(cuMemHostAlloc)                \
+  CALL(cuMemHostRegister)             \
+  CALL(cuMemHostUnregister)           \
   CALL(cuMemMap)                      \
   CALL(cuMemRelease)                  \
   CALL(cuMemSetAccess)                \
   CALL(cuMemUnmap)                    \
+  CALL(cuMemcpyDtoHAsync)             \
+  CALL(cuMemcpyHtoDAsync)             \
+  CALL(cuMemsetD8Async)               \
+  CALL(cuModuleGetFunction)           \
+  CALL(cuModuleLoadData)              \
+  CALL(cuModuleUnload)                \
+  CALL(cuStreamCreate)                \
+  CALL(cuStreamDestroy)               \
   CALL(cuStreamIsCapturing)           \
+  CALL(cuStreamSynchronize)           \
   CALL(cuStreamWaitEvent)             \
   CALL(cuThreadExchangeStreamCaptureMode)
 

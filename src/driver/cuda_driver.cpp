@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "driver/cuda_api.h"
+#include "driver/cuda_copier.h"
 #include "driver/drivers.h"
 
 namespace pagewell {
@@ -56,6 +57,8 @@ class CudaDriver final : public Driver {
     }
     check(cu.cuDevicePrimaryCtxRetain(&context_, device), "create the device's context");
 
+    copier_ = cuda::make_copier(context_);
+
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location = location_of(index);
     // Network cards can register cudaMalloc memory, and NCCL expects the same of tensors.
@@ -80,6 +83,8 @@ class CudaDriver final : public Driver {
     check(Scope { context_ } -> cuMemGetInfo(&free, &total), "report free memory");
     return {.free = Bytes{free}, .total = Bytes{total}};
   }
+
+  Copier& copier() override { return *copier_; }
 
   Address reserve(Bytes size) override {
     CUdeviceptr start = 0;
@@ -177,6 +182,7 @@ class CudaDriver final : public Driver {
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
   Capabilities capabilities_ = cuda_capabilities;
+  std::unique_ptr<Copier> copier_;
   std::mutex access_mutex_;
   std::vector<CUmemAccessDesc> access_;
 };

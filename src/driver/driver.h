@@ -12,6 +12,7 @@
 #include <string>
 
 #include "base/units.h"
+#include "driver/copier.h"
 
 namespace pagewell {
 
@@ -29,11 +30,6 @@ struct Capabilities {
   bool overcommits;           // Pages cost nothing until written, so their sum may pass the device's total.
 };
 
-struct DeviceMemory {
-  Bytes free;
-  Bytes total;
-};
-
 class Driver {
  public:
   Driver() = default;
@@ -45,6 +41,8 @@ class Driver {
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual Capabilities capabilities() const = 0;
   virtual DeviceMemory memory() = 0;
+  /// `Code::unavailable` if the device has no contents to copy.
+  virtual Copier& copier() = 0;
 
   /// `size` is a multiple of `large_page`, and the result is aligned to `large_page`.
   virtual Address reserve(Bytes size) = 0;

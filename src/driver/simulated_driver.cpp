@@ -20,6 +20,8 @@ class SimulatedDriver final : public SynchronousDriver {
     return {.free = excess(total_, used_), .total = total_};
   }
 
+  Copier& copier() override { throw Error{Code::unavailable, "a simulated device has no contents"}; }
+
   Address reserve(Bytes size) override {
     const std::scoped_lock lock{mutex_};
     if (size > capabilities_.largest_reservation || size > last_address - next_address_) {

@@ -69,17 +69,25 @@ bool Heap::record_stream(Address address, StreamRef stream, Driver& owner) {
 }
 
 Lane& HeapState::lane_for(const Request& request) {
-  const LaneKey key{.pool = request.pool, .stream = request.stream.handle, .transient = request.stream.transient};
+  LaneKey key{.pool = request.pool,
+              .region = request.region,
+              .stream = request.stream.handle,
+              .transient = request.stream.transient};
   if (latest_lane != nullptr && latest_lane->first == key) [[likely]] {
     return latest_lane->second;
   }
   const Pool* const pool = request.pool == PoolId{} ? nullptr : &referenced_pool(request.pool);
+  if (pool != nullptr && pool->source != nullptr) key.region = {};
+  if (paused_regions.contains(key.region)) {
+    throw Error{Code::wrong_state, "cannot allocate in a paused region. Resume it first."};
+  }
   auto found = lanes.find(key);
   if (found == lanes.end()) {
     Timeline& users = pool != nullptr ? timelines.whole_device() : timelines.of(*driver, request.stream);
     pages.admit(users);
     const ArenaTraits traits{.stream = key.stream,
                              .pool = key.pool,
+                             .region = key.region,
                              .users = &users,
                              .order = pool != nullptr ? nullptr : &users,
                              .pinned = pool != nullptr,
@@ -156,9 +164,9 @@ Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
   stats.live_blocks.add(small, 1);
   stats.live_rounded_bytes.add(small, raw(block.size));
   stats.live_bytes.add(small, raw(requested));
-  const Bytes live{stats.live_bytes.all.current};
-  stats.highest_live_bytes = std::max(stats.highest_live_bytes, live);
-  pages.note_live(live);
+  stats.highest_live_bytes = std::max(stats.highest_live_bytes, Bytes{stats.live_bytes.all.current});
+  block.extent->arena->live += requested;
+  pages.note_live();
   if (journal.observed()) [[unlikely]] {
     journal.show_block(block);
   }
@@ -170,7 +178,7 @@ void HeapState::take_back(Span& block) noexcept {
   const bool small = block.requested <= largest_small_block;
   stats.owned_blocks.remove(small, 1);
   stats.owned_bytes.remove(small, raw(block.size));
-  if (journal.observed()) [[unlikely]] {
+  if (journal.observed() && !block.extent->arena->paused) [[unlikely]] {
     journal.tell(Change::Kind::free_requested, {block.address(), block.requested}, *block.extent->arena);
   }
   if (block.on_other_streams) [[unlikely]] {
@@ -186,10 +194,11 @@ void HeapState::complete_free(Span& block) noexcept {
   stats.live_blocks.remove(small, 1);
   stats.live_rounded_bytes.remove(small, raw(block.size));
   stats.live_bytes.remove(small, raw(block.requested));
-  if (journal.observed()) [[unlikely]] {
+  Arena& arena = *block.extent->arena;
+  arena.live -= block.requested;
+  if (journal.observed() && !arena.paused) [[unlikely]] {
     journal.hide_block(block);
   }
-  Arena& arena = *block.extent->arena;
   if (!arena.from_source) backing.detach(block);
   arena.dissolve(&block);
 }

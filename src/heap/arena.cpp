@@ -80,7 +80,8 @@ Extent& Arena::add_extent(Range range, std::uint32_t serial) {
                                                 .page_shift = static_cast<unsigned>(std::countr_zero(raw(page_size))),
                                                 .serial = serial,
                                                 .slots = {},
-                                                .views = {{.base = range.start, .mappings = {}}}});
+                                                .views = {{.base = range.start, .mappings = {}}},
+                                                .paused_sites = {}});
   extent.first = new_span();
   *extent.first = {.size = range.size, .extent = &extent};
   holes_.insert(extent.first);

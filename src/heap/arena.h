@@ -23,6 +23,7 @@ struct Spot {
 struct ArenaTraits {
   Stream stream{};
   PoolId pool{};
+  RegionId region{};
   /// Covers all work that touches the blocks. For a pool that is the whole device: a graph replays on any stream.
   Timeline* users = nullptr;
   /// Pages that went idle on this timeline can be used with no event. Null for a pool.
@@ -58,7 +59,10 @@ class Arena : public ArenaTraits {
 
   const Bytes page_size;
   const bool small;
-  Bytes backed{};  // The pages of its slots, or its segments from a source.
+  bool paused = false;
+  Bytes live{};
+  Bytes awaited{};  // The pages that its paused slots need.
+  Bytes backed{};   // The pages of its slots, or its segments from a source.
 
  private:
   Span* new_span() noexcept;

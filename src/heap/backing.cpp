@@ -63,13 +63,41 @@ void Backing::occupy(Extent& extent, std::uint32_t view, SlotRange slots) noexce
   for (std::uint32_t index = slots.first; index <= slots.last; ++index) {
     Slot& slot = extent.slots[index];
     ++slot.blocks;
-    if (slot.page != nullptr) continue;
-    const Site site{.extent = &extent, .view = view, .slot = index};
-    slot.page = mapping_at(site).page;
-    pages_->employ(*slot.page, site);
-    extent.arena->backed += slot.page->size;
+    if (slot.page == nullptr) employ({.extent = &extent, .view = view, .slot = index});
   }
   journal_->flush();
+}
+
+void Backing::employ(Site site) noexcept {
+  Page& page = *mapping_at(site).page;
+  site.extent->slots[site.slot].page = &page;
+  pages_->employ(page, site);
+  site.extent->arena->backed += page.size;
+}
+
+void Backing::pause(Extent& extent) noexcept {
+  Arena& arena = *extent.arena;
+  for (Slot& slot : extent.slots) {
+    if (slot.page == nullptr) continue;
+    vacate(arena, slot);
+    if (std::exchange(slot.paused, true)) continue;
+    arena.awaited += arena.page_size;
+    stats_->paused_bytes += arena.page_size;
+  }
+}
+
+void Backing::refill(Extent& extent, std::uint32_t view, SlotRange slots) {
+  supply(extent, view, slots, 0_B, Effort::usual);
+  for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
+    if (!extent.backed(slot)) employ({.extent = &extent, .view = view, .slot = slot});
+  }
+  journal_->flush();
+}
+
+void Backing::unmark_paused(Arena& arena, Slot& slot) noexcept {
+  if (!std::exchange(slot.paused, false)) return;
+  arena.awaited -= arena.page_size;
+  stats_->paused_bytes -= arena.page_size;
 }
 
 void Backing::detach(const Span& block) noexcept {
@@ -79,7 +107,13 @@ void Backing::detach(const Span& block) noexcept {
   for (std::uint32_t index = first; index <= last; ++index) {
     extent.views[block.view].mappings[index].last_use = arena.users->now();
     Slot& slot = extent.slots[index];
-    if (--slot.blocks == 0 && !arena.pinned) vacate(arena, slot);
+    if (--slot.blocks != 0) continue;
+    if (slot.paused) [[unlikely]] {
+      if (!arena.pinned) unmark_paused(arena, slot);
+      if (listener_ != nullptr) listener_->emptied(arena.region, {extent.serial, arena.page_size * index});
+    } else if (!arena.pinned) {
+      vacate(arena, slot);
+    }
   }
 }
 
@@ -93,6 +127,7 @@ void Backing::unpin(Arena& arena) noexcept {
   for (Extent& extent : arena.extents()) {
     for (std::size_t index = 0; index < extent.slots.size(); ++index) {
       Slot& slot = extent.slots[index];
+      if (slot.blocks == 0) unmark_paused(arena, slot);
       if (slot.page == nullptr) continue;
       // Replays have used these addresses since their blocks were freed.
       for (View& view : extent.views) view.mappings[index].last_use = arena.users->now();
@@ -168,6 +203,14 @@ std::uint32_t Backing::remap(Extent& extent, SlotRange slots, Bytes size, Effort
   }
 
   const std::uint32_t view = choose_view(extent, slots, size, effort);
+  supply(extent, view, slots, size, effort);
+  occupy(extent, view, slots);
+  return view;
+}
+
+/// Makes the view ready for the slots.
+void Backing::supply(Extent& extent, std::uint32_t view, SlotRange slots, Bytes size, Effort effort) {
+  Arena& arena = *extent.arena;
   Plan plan = plan_for(extent, view, slots, effort);
   std::vector<Page*> touched =
       pages_->gather({.arena = &arena, .pages = plan.missing, .block = size, .effort = effort});
@@ -184,8 +227,6 @@ std::uint32_t Backing::remap(Extent& extent, SlotRange slots, Bytes size, Effort
   // Whatever happens, no page is left without an address.
   const Finally tidy{[&] { pages_->release_unmapped(touched); }};
   carry_out(plan, {.extent = &extent, .view = view, .slot = slots.first});
-  occupy(extent, view, slots);
-  return view;
 }
 
 void Backing::carry_out(const Plan& plan, Site first) {

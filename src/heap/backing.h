@@ -9,13 +9,14 @@
 
 #include "heap/addresses.h"
 #include "heap/page_pool.h"
+#include "heap/suspension.h"
 
 namespace pagewell {
 
 class Backing {
  public:
-  Backing(const Capabilities& capabilities, PagePool& pages, Addresses& addresses, Journal& journal)
-      : aliasing_{capabilities.aliasing}, pages_{&pages}, addresses_{&addresses}, journal_{&journal} {}
+  Backing(const Capabilities& capabilities, PagePool& pages, Addresses& addresses, Journal& journal, Stats& stats)
+      : aliasing_{capabilities.aliasing}, pages_{&pages}, addresses_{&addresses}, journal_{&journal}, stats_{&stats} {}
 
   /// Counts a block into the slots under it, and returns the view that it must use. After a failure every slot is as
   /// it was.
@@ -26,6 +27,13 @@ class Backing {
   void detach(const Span& block) noexcept;
   /// Lets go of the slots that only the arena's pin kept.
   void unpin(Arena& arena) noexcept;
+
+  /// Makes the pages of the extent's slots idle, whatever blocks they have.
+  void pause(Extent& extent) noexcept;
+  /// Gives paused slots pages again, mapped in `view`. They stay marked as paused.
+  void refill(Extent& extent, std::uint32_t view, SlotRange slots);
+  void unmark_paused(Arena& arena, Slot& slot) noexcept;
+  void listen(PauseListener* listener) { listener_ = listener; }
 
  private:
   struct Plan;
@@ -38,6 +46,8 @@ class Backing {
   bool recurs(const Extent& extent, SlotRange slots, Bytes size);
   std::uint32_t choose_view(Extent& extent, SlotRange slots, Bytes size, Effort effort);
   std::uint32_t remap(Extent& extent, SlotRange slots, Bytes size, Effort effort);
+  void supply(Extent& extent, std::uint32_t view, SlotRange slots, Bytes size, Effort effort);
+  void employ(Site site) noexcept;
   void carry_out(const Plan& plan, Site first);
   void vacate(Arena& arena, Slot& slot) noexcept;
 
@@ -45,6 +55,8 @@ class Backing {
   PagePool* pages_;
   Addresses* addresses_;
   Journal* journal_;
+  Stats* stats_;
+  PauseListener* listener_ = nullptr;
   std::vector<std::uint64_t> recent_remaps_ = std::vector<std::uint64_t>(4096);
 };
 

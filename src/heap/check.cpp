@@ -17,6 +17,7 @@ struct Totals {
   Bytes owned{};
   Bytes live{};
   Bytes live_rounded{};
+  Bytes paused{};
   Bytes from_sources{};
   std::unordered_set<const Page*> backing;
 };
@@ -48,7 +49,9 @@ std::vector<std::uint32_t> check_spans(const HeapState& heap, const Extent& exte
     if (extent.arena->from_source) continue;
     const auto [first, last] = extent.slots_under(span->offset, span->size);
     for (std::uint32_t slot = first; slot <= last; ++slot) {
-      require(extent.backed(slot) && extent.views[span->view].mappings[slot].page == extent.slots[slot].page,
+      require(extent.arena->paused
+                  ? extent.slots.at(slot).paused
+                  : extent.backed(slot) && extent.views[span->view].mappings[slot].page == extent.slots[slot].page,
               "a block's view maps the pages of its slots");
       ++blocks[slot];
     }
@@ -63,6 +66,9 @@ Bytes check_slots(Extent& extent, const std::vector<std::uint32_t>& blocks, Tota
   for (std::uint32_t index = 0; index < extent.slots.size(); ++index) {
     const Slot& slot = extent.slots[index];
     require(slot.blocks == blocks[index], "a slot counts its blocks");
+    require(extent.arena->paused ? slot.page == nullptr : !slot.paused, "a paused arena, and no other, lacks pages");
+    require(!slot.paused || slot.blocks > 0 || extent.arena->pinned, "only a needed slot stays paused");
+    totals.paused += slot.paused ? extent.page_size() : 0_B;
     if (slot.page == nullptr) continue;
     require(slot.blocks > 0 || extent.arena->pinned, "an empty slot keeps a page only in a pool");
     require(slot.page->busy && totals.backing.insert(slot.page).second, "a page backs one slot");
@@ -81,11 +87,16 @@ Bytes check_slots(Extent& extent, const std::vector<std::uint32_t>& blocks, Tota
 void check_arena(const HeapState& heap, Arena& arena, Totals& totals) {
   std::size_t holes = 0;
   Bytes backed{};
+  const Bytes live_before = totals.live;
+  const Bytes paused_before = totals.paused;
   for (Extent& extent : arena.extents()) {
     backed += check_slots(extent, check_spans(heap, extent, holes, totals), totals);
     if (arena.from_source) backed += extent.size;
   }
-  require(arena.backed == backed, "an arena counts its memory");
+  require(arena.backed == backed && arena.live == totals.live - live_before &&
+              arena.awaited == totals.paused - paused_before,
+          "an arena counts its memory");
+  require(arena.paused == heap.paused_regions.contains(arena.region), "a region is paused as a whole");
   if (arena.from_source) totals.from_sources += backed;
   const auto pool = heap.pools.find(arena.pool);
   require((pool == heap.pools.end()) == (arena.pool == PoolId{}), "a pool outlasts its arenas");
@@ -117,6 +128,7 @@ void check_pages(HeapState& heap, const Totals& totals) {
     require(!page.busy, "idle lists hold idle pages");
     listed += page.size;
   });
+  require(totals.paused == heap.stats.paused_bytes, "paused bytes add up");
   require(mappings == totals.mappings, "pages and views agree on the mappings");
   require(idle == listed && idle == heap.stats.idle_bytes, "idle bytes add up");
   require(raw(held) == heap.stats.held_bytes.all.current, "held bytes add up");

@@ -10,7 +10,7 @@ HeapState::HeapState(std::unique_ptr<Driver> device)
       timelines{*driver, stats},
       pages{*driver, timelines, journal, stats},
       addresses{*driver, device_total, stats},
-      backing{capabilities, pages, addresses, journal} {}
+      backing{capabilities, pages, addresses, journal, stats} {}
 
 namespace {
 
@@ -51,13 +51,33 @@ void Heap::grant(int peer) {
 }
 
 void Heap::begin_capture() {
-  const std::scoped_lock lock{state_->mutex};
+  const std::scoped_lock lock{state_->mutex, state_->capture_gate};
   state_->timelines.begin_capture();
 }
 
 void Heap::end_capture() {
-  const std::scoped_lock lock{state_->mutex};
+  const std::scoped_lock lock{state_->mutex, state_->capture_gate};
   state_->timelines.end_capture();
+}
+
+bool Heap::between_captures(const std::function<void()>& step) {
+  const std::scoped_lock lock{state_->capture_gate};
+  if (state_->timelines.capturing()) return false;
+  step();
+  return true;
+}
+
+std::map<RegionId, RegionStats> Heap::region_stats() const {
+  const std::scoped_lock lock{state_->mutex};
+  std::map<RegionId, RegionStats> regions;
+  state_->for_each_arena([&](const Arena& arena) {
+    if (arena.region == RegionId{}) return;
+    RegionStats& region = regions[arena.region];
+    region.live_bytes += arena.live;
+    region.held_bytes += arena.backed;
+    region.paused_bytes += arena.awaited;
+  });
+  return regions;
 }
 
 Stats Heap::stats() const {

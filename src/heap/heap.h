@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -75,10 +76,13 @@ class Heap {
 
   void begin_capture();
   void end_capture();
+  /// Runs `step` unless a capture is under way, and lets none begin meanwhile. It does not take the heap's lock.
+  bool between_captures(const std::function<void()>& step);
 
   // Looking
 
   [[nodiscard]] Stats stats() const;
+  [[nodiscard]] std::map<RegionId, RegionStats> region_stats() const;
   void reset_peaks();
   void reset_totals();
   /// Calls `look` with the segments, by address, under the lock: no change falls between them and what it reads.
@@ -93,6 +97,8 @@ class Heap {
   void unlock();
 
  private:
+  friend class Suspension;
+
   std::unique_ptr<HeapState> state_;
 };
 

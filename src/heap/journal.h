@@ -13,7 +13,9 @@ class Journal {
   [[nodiscard]] bool observed() const { return observer_ != nullptr; }
 
   void tell(Change::Kind kind, Range range, const Arena& arena) const noexcept {
-    if (observed()) observer_->changed({.kind = kind, .range = range, .stream = arena.stream, .pool = arena.pool});
+    if (!observed()) return;
+    observer_->changed(
+        {.kind = kind, .range = range, .stream = arena.stream, .pool = arena.pool, .by_pause = arena.paused});
   }
 
   /// Notes that held memory is now shown at `to` rather than `from`. Either may be empty. `flush` tells it.

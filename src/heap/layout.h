@@ -73,6 +73,7 @@ struct View {
 struct Slot {
   Page* page = nullptr;  // Its `home` is a site of this slot.
   std::uint32_t blocks = 0;
+  bool paused = false;  // It gave its page up, and a resume must bring one.
 };
 
 /// Slots `first` to `last`, inclusive.
@@ -89,6 +90,7 @@ struct Extent {
   Span* first = nullptr;
   std::vector<Slot> slots;  // As far as blocks have reached. None in a segment from a pool's source.
   std::vector<View> views;
+  std::vector<Site> paused_sites;  // Where its slots' pages were mapped when it was paused.
 
   [[nodiscard]] Bytes page_size() const { return Bytes{std::uint64_t{1} << page_shift}; }
   [[nodiscard]] bool empty() const { return first->state == Span::State::hole && first->after == nullptr; }

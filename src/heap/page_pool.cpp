@@ -40,7 +40,7 @@ void PagePool::unlink(Page& page) noexcept {
 /// What the heap may hold before it would rather wait than grow: a 64th over the live peak, and 112 MiB. With `shed`'s
 /// tolerance that stays within 2% and 128 MiB. Drivers with tiny pages get headroom to scale.
 Bytes PagePool::allowance(Bytes block) const {
-  const Bytes peak = std::max(peak_live_, Bytes{stats_->live_bytes.all.current} + block);
+  const Bytes peak = std::max(peak_live_, awake() + block);
   const Bytes headroom = capabilities_.small_page < 2_MiB ? capabilities_.large_page * 3 : 112_MiB;
   return peak + peak / 64 + headroom;
 }

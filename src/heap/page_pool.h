@@ -59,7 +59,7 @@ class PagePool {
   [[nodiscard]] Bytes room() const;
   /// Forgets the peaks that decide how many idle pages are kept.
   void forget_peaks() { peak_live_ = peak_busy_ = 0_B; }
-  void note_live(Bytes live) { peak_live_ = std::max(peak_live_, live); }
+  void note_live() { peak_live_ = std::max(peak_live_, awake()); }
   /// Counts memory as held, or no longer.
   void count_held(bool small, Bytes size);
   void count_returned(bool small, Bytes size);
@@ -86,6 +86,7 @@ class PagePool {
   };
 
   [[nodiscard]] Bytes held() const { return Bytes{stats_->held_bytes.all.current}; }
+  [[nodiscard]] Bytes awake() const { return excess(Bytes{stats_->live_bytes.all.current}, stats_->paused_bytes); }
   [[nodiscard]] Bytes allowance(Bytes block) const;
   IdleList& list_of(const Timeline& timeline, Bytes size) {
     return idle_[timeline.index()][size == capabilities_.small_page ? 0 : 1];

@@ -165,7 +165,7 @@ void HeapState::return_segment(Extent& extent) {
 }
 
 Span* HeapState::borrow(const Request& request, Bytes size) {
-  if (request.pool != PoolId{}) return nullptr;
+  if (request.pool != PoolId{} || request.region != RegionId{}) return nullptr;
   for (const auto& [id, pool] : pools) {
     const auto lane = lanes.find({.pool = id, .stream = request.stream.handle, .transient = request.stream.transient});
     if (!pool.lent || lane == lanes.end()) continue;

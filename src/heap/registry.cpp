@@ -29,13 +29,17 @@ void unlock_all() {
   opening.unlock();
 }
 
-[[maybe_unused]] const int fork_handlers = pthread_atfork(lock_all, unlock_all, unlock_all);
+[[maybe_unused]] const bool fork_handlers = (guard_heaps_against_fork(), true);
 
 bool in_range(Device device) { return device.index >= 0 && device.index < max_devices; }
 
 std::atomic<Heap*>& entry(Device device) { return heaps[raw(device.kind)][static_cast<std::size_t>(device.index)]; }
 
 }  // namespace
+
+void guard_heaps_against_fork() {
+  [[maybe_unused]] static const int once = pthread_atfork(lock_all, unlock_all, unlock_all);
+}
 
 Heap* find_heap(Device device) noexcept {
   return in_range(device) ? entry(device).load(std::memory_order_acquire) : nullptr;

@@ -18,6 +18,9 @@ Heap& open_heap(Device device);
 /// Null until the heap is open. Takes no lock and touches no device.
 Heap* find_heap(Device device) noexcept;
 
+/// Makes `fork` take the heaps' locks. The library does it as it loads; a layer with a lock above them calls it first.
+void guard_heaps_against_fork();
+
 /// The devices whose heaps are open, in the order of opening.
 std::vector<Device> open_devices();
 

@@ -48,7 +48,7 @@ void append_extent(Extent& extent, std::vector<Segment>& segments) {
       mark(edges[site.view], extent.page_size() * site.slot, extent.page_size(), 1);
   });
   for (const Span* span = extent.first; span != nullptr; span = span->after) {
-    if (span->state == Span::State::hole) continue;
+    if (span->state == Span::State::hole || extent.arena->paused) continue;
     blocks[span->view].push_back(span);
     for_each_guest_part(*span, [&](std::uint32_t view, Bytes offset, Bytes size) {
       mark(edges[view], offset, size, -1);

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "heap/backing.h"
 #include "heap/block_table.h"
@@ -13,6 +14,7 @@ namespace pagewell {
 
 struct LaneKey {
   PoolId pool;
+  RegionId region{};
   Stream stream{};
   bool transient = false;
 
@@ -81,6 +83,7 @@ struct HeapState {
   }
 
   std::mutex mutex;
+  std::mutex capture_gate;  // With `mutex`, guards changes to whether a capture is under way.
   std::unique_ptr<Driver> driver;
   Capabilities capabilities;
   Bytes device_total;
@@ -93,6 +96,7 @@ struct HeapState {
   BlockTable owned;
   DeferredFrees deferred;
   std::map<PoolId, Pool> pools;
+  std::set<RegionId> paused_regions;
   std::map<LaneKey, Lane> lanes;
   std::pair<const LaneKey, Lane>* latest_lane = nullptr;
 };

@@ -60,6 +60,8 @@ struct Stats {
   Bytes idle_bytes{};    // Held in pages that any block may take.
   Bytes pinned_bytes{};  // Held for private pools, whether or not blocks are in them.
 
+  Bytes paused_bytes{};  // Pages that paused regions need back. Their blocks still count as live.
+
   /// The peaks since the process began, which no reset touches.
   Bytes highest_live_bytes{};
   Bytes highest_held_bytes{};
@@ -73,6 +75,12 @@ struct Stats {
   // Reset with the totals.
   std::uint64_t retries = 0;  // Allocations that met a limit and had to make room.
   std::uint64_t failures = 0;
+};
+
+struct RegionStats {
+  Bytes live_bytes{};  // Paused blocks too.
+  Bytes held_bytes{};  // The pages under its blocks.
+  Bytes paused_bytes{};
 };
 
 }  // namespace pagewell

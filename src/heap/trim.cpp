@@ -52,6 +52,7 @@ void Heap::trim() {
 Heap::~Heap() {
   HeapState& heap = *state_;
   heap.journal.observe(nullptr);
+  heap.backing.listen(nullptr);
   attempt([&] {
     for (Timeline& timeline : heap.timelines.all()) {
       if (&timeline.driver() != heap.driver.get()) timeline.wait_on_host(timeline.now());

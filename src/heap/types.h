@@ -18,6 +18,9 @@ struct PoolId {
   friend auto operator<=>(const PoolId&, const PoolId&) = default;
 };
 
+/// Names a set of blocks that share pages with no others and can be paused. Zero is no region.
+enum class RegionId : std::uint32_t {};
+
 struct StreamRef {
   Stream handle{};
   /// Its owner may destroy it at any time, so the heap waits for the whole device rather than record events on it.
@@ -30,6 +33,7 @@ struct Request {
   Bytes size{};
   StreamRef stream{};
   PoolId pool{};
+  RegionId region{};  // A pool with a source of its own ignores it.
 };
 
 struct Block {
@@ -89,6 +93,7 @@ struct Change {
   Range range;
   Stream stream{};
   PoolId pool{};
+  bool by_pause = false;  // A block leaves the history when it is paused, as if freed, and returns when resumed.
 };
 
 class Observer {

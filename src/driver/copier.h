@@ -1,0 +1,38 @@
+// The part of a driver that reads and writes the contents of mapped pages.
+//
+// Copies and zeroing join one queue of the driver's own, which waits for no stream. Any thread may call. Ranges are
+// whole mappings, and both sides must stay as they are until `finish`.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/units.h"
+#include "driver/fingerprint.h"
+
+namespace pagewell {
+
+class Copier {
+ public:
+  Copier() = default;
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+  virtual ~Copier() = default;
+
+  /// Makes copies with this host memory fast. They work without it. Pinned ranges do not overlap, and one copy lies
+  /// wholly inside one of them or outside all.
+  virtual void pin(Range host) = 0;
+  /// Takes exactly one pinned range. Not during a capture.
+  virtual void unpin(Range host) = 0;
+
+  virtual void copy_to_host(Address host, Range device) = 0;
+  virtual void copy_from_host(Range device, Address host) = 0;
+  virtual void zero(Range device) = 0;
+  /// Waits for all that is in the queue. Even if it throws, nothing is left running.
+  virtual void finish() = 0;
+
+  /// `fingerprint_of` each range, after all that is in the queue. It waits, and needs no device memory for the data.
+  virtual std::vector<Fingerprint> fingerprint(std::span<const Range> ranges, std::uint64_t seed) = 0;
+};
+
+}  // namespace pagewell

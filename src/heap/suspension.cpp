@@ -1,0 +1,180 @@
+#include "heap/suspension.h"
+
+#include "heap/state.h"
+
+namespace pagewell {
+namespace {
+
+/// Pages mapped before their copies start. The first batch is the only one that the link waits for.
+constexpr std::uint32_t refill_batch = 8;
+
+template <class Visit>
+void for_each_arena_in(HeapState& heap, RegionId region, Visit visit) {
+  heap.for_each_arena([&](Arena& arena) {
+    if (arena.region == region) visit(arena);
+  });
+}
+
+template <class Visit>
+void for_each_extent_in(HeapState& heap, RegionId region, Visit visit) {
+  for_each_arena_in(heap, region, [&](Arena& arena) { std::ranges::for_each(arena.extents(), visit); });
+}
+
+template <class Visit>
+void for_each_observed_block(const HeapState& heap, Arena& arena, Visit visit) {
+  if (!heap.journal.observed()) return;
+  for (const Extent& extent : arena.extents()) {
+    for (const Span* span = extent.first; span != nullptr; span = span->after) {
+      if (span->state != Span::State::hole) visit(*span);
+    }
+  }
+}
+
+void tell_free_requested(const HeapState& heap, const Span& block) {
+  heap.journal.tell(Change::Kind::free_requested, {block.address(), block.requested}, *block.extent->arena);
+}
+
+LivePage live_page(const Extent& extent, std::uint32_t slot) {
+  return {.id = {.extent = extent.serial, .offset = extent.page_size() * slot},
+          .range = range_of(extent.slots[slot].page->home),
+          .extent_size = extent.size};
+}
+
+}  // namespace
+
+Suspension::Suspension(Heap& heap) : heap_{heap.state_.get()}, lock_{heap_->mutex} {}
+
+void Suspension::listen(PauseListener* listener) { heap_->backing.listen(listener); }
+
+bool Suspension::capturing() const { return heap_->timelines.capturing(); }
+
+void Suspension::quiesce() {
+  heap_->collect_deferred(true);
+  heap_->timelines.wait_for_device();
+}
+
+std::vector<LivePage> Suspension::live_pages(RegionId region) const {
+  std::vector<LivePage> pages;
+  for_each_extent_in(*heap_, region, [&](const Extent& extent) {
+    for (std::uint32_t slot = 0; slot < extent.slots.size(); ++slot) {
+      if (extent.backed(slot) && extent.slots[slot].blocks > 0) pages.push_back(live_page(extent, slot));
+    }
+  });
+  std::ranges::sort(pages, {}, &LivePage::id);
+  return pages;
+}
+
+std::optional<std::pair<RegionId, SlotId>> Suspension::locate(Address address) const {
+  std::optional<std::pair<RegionId, SlotId>> found;
+  heap_->for_each_arena([&](Arena& arena) {
+    for (const Extent& extent : arena.extents()) {
+      for (const View& view : extent.views) {
+        if (Range{view.base, extent.size}.contains(address))
+          found = {arena.region, {extent.serial, address - view.base}};
+      }
+    }
+  });
+  return found;
+}
+
+void Suspension::prepare_pause(RegionId region) {
+  if (heap_->paused_regions.contains(region)) return;
+  for_each_extent_in(*heap_, region, [](Extent& extent) {
+    extent.paused_sites.clear();
+    for_each_mapped_site(extent, [&](Site site) {
+      if (mapping_at(site).page == extent.slots[site.slot].page) extent.paused_sites.push_back(site);
+    });
+  });
+  prepared_.push_back(std::set{region}.extract(region));
+}
+
+void Suspension::pause(RegionId region) noexcept {
+  for (auto& node : prepared_) {
+    if (node && node.value() == region) heap_->paused_regions.insert(std::move(node));
+  }
+  heap_->latest_lane = nullptr;
+  for_each_arena_in(*heap_, region, [&](Arena& arena) {
+    if (!std::exchange(arena.paused, true)) {
+      for_each_observed_block(*heap_, arena, [&](const Span& block) {
+        if (block.state == Span::State::owned) tell_free_requested(*heap_, block);
+        heap_->journal.hide_block(block);
+      });
+    }
+    for (Extent& extent : arena.extents()) heap_->backing.pause(extent);
+  });
+}
+
+void Suspension::release_idle() noexcept {
+  const auto release = [this] { heap_->pages.release_idle(); };
+  if (!attempt(release)) attempt(release);
+  heap_->pages.forget_peaks();
+}
+
+void Suspension::require_room(std::span<const RegionId> regions) const {
+  Bytes needed{};
+  for (const RegionId region : regions) {
+    for_each_arena_in(*heap_, region, [&](const Arena& arena) { needed += arena.awaited; });
+  }
+  if (needed == 0_B) return;
+  const Bytes idle = heap_->stats.idle_bytes;
+  const Bytes room = heap_->pages.room() + idle;
+  if (needed <= room) return;
+  const std::optional<Bytes> limit = heap_->pages.limit;
+  const bool limited = limit && Bytes{heap_->stats.held_bytes.all.current} - idle + needed > *limit;
+  throw Error{Code::out_of_memory,
+              "it needs ",
+              needed,
+              " on ",
+              heap_->driver->name(),
+              ", and ",
+              limited ? concat("this process's limit of ", *limit) : "the device",
+              " leaves ",
+              room};
+}
+
+void Suspension::refill(RegionId region, const std::function<void(std::span<const LivePage>)>& arrived) {
+  std::vector<LivePage> batch;
+  for_each_extent_in(*heap_, region, [&](Extent& extent) {
+    if (!extent.arena->paused) return;
+    std::erase_if(extent.paused_sites, [&](Site site) { return !extent.slots[site.slot].paused; });
+    for_each_run(extent.paused_sites, [&](std::span<Site> run, Range /*range*/) {
+      const std::uint32_t end = run.back().slot + 1;
+      for (std::uint32_t first = run.front().slot; first < end; first += refill_batch) {
+        const SlotRange slots{.first = first, .last = std::min(end, first + refill_batch) - 1};
+        const std::uint32_t view = run.front().view;
+        heap_->backing.refill(extent, view, slots);
+        batch.clear();
+        for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
+          const Slot& filled = extent.slots[slot];
+          if (filled.blocks > 0 && filled.page->home.view == view) batch.push_back(live_page(extent, slot));
+        }
+        arrived(batch);
+      }
+    });
+  });
+}
+
+void Suspension::undo_refill(RegionId region) noexcept {
+  for_each_extent_in(*heap_, region, [&](Extent& extent) {
+    if (extent.arena->paused) heap_->backing.pause(extent);
+  });
+}
+
+void Suspension::resume(RegionId region) noexcept {
+  heap_->paused_regions.erase(region);
+  for_each_arena_in(*heap_, region, [&](Arena& arena) {
+    if (!arena.paused) return;
+    for (Extent& extent : arena.extents()) {
+      extent.paused_sites.clear();
+      for (Slot& slot : extent.slots) heap_->backing.unmark_paused(arena, slot);
+    }
+    for_each_observed_block(*heap_, arena, [&](const Span& block) {
+      heap_->journal.show_block(block);
+      if (block.state == Span::State::awaiting_streams) tell_free_requested(*heap_, block);
+    });
+    arena.paused = false;
+  });
+  heap_->pages.note_live();
+}
+
+}  // namespace pagewell

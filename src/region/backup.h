@@ -1,0 +1,48 @@
+// The contents of one region on one device: which pages need saving, and whether what came back is right. Every method
+// runs under the heap's lock.
+#pragma once
+
+#include <map>
+
+#include "region/store.h"
+
+namespace pagewell {
+
+class Backup {
+ public:
+  /// With no store, contents are discarded and come back as zeroes.
+  Backup(Driver& driver, std::unique_ptr<Store> store);
+
+  /// `pages` are all the live ones. With `for_keeps`, a later call can skip those that have not changed since.
+  void save(std::span<const LivePage> pages, bool for_keeps);
+
+  void start_restoring(std::span<const LivePage> pages);
+  void finish_restoring();
+  /// Leaves no copy running.
+  void abandon_restoring() noexcept;
+
+  void drop(SlotId slot) noexcept;
+  /// `pages` are in the order of their ids.
+  void drop_all_but(std::span<const LivePage> pages) noexcept;
+  void clear() noexcept;
+
+  std::optional<HostView> view(SlotId place, Bytes size);
+  [[nodiscard]] Bytes size() const;
+
+ private:
+  struct Saved {
+    Bytes size{};
+    std::optional<Fingerprint> fingerprint;
+    bool viewed = false;  // The program may have written to the copy, so the fingerprint says nothing of it.
+  };
+
+  std::vector<Fingerprint> fingerprints(std::span<const LivePage> pages);
+
+  Driver* driver_;
+  std::unique_ptr<Store> store_;
+  std::uint64_t seed_;
+  std::map<SlotId, Saved> saved_;
+  std::vector<LivePage> restoring_;
+};
+
+}  // namespace pagewell

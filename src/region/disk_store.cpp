@@ -1,0 +1,131 @@
+// Pages go through a few pinned buffers, one a worker, into one file.
+#include <map>
+
+#include "base/parallel.h"
+#include "region/backup_file.h"
+#include "region/host_buffer.h"
+#include "region/store.h"
+
+namespace pagewell {
+namespace {
+
+/// One page of host memory for each worker: 256 MiB at most, on CUDA.
+class Staging {
+ public:
+  Staging(Driver& driver, std::size_t pages)
+      : copier_{&driver.copier()}, page_{driver.capabilities().large_page}, buffer_{page_ * most_workers} {
+    const Range used = buffer_.part(0_B, page_ * std::min(pages, most_workers));
+    require_host_memory(used.size, "staging");
+    commit_host(used);
+    keep_from_children(used);
+    in_parallel(used.size / page_, [&](std::size_t /*worker*/, std::size_t index) { prefault(of(index, page_)); });
+    if (attempt([&] { copier_->pin(used); })) pinned_ = used;
+  }
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging() {
+    attempt([this] { copier_->finish(); });
+    const auto unpin = [this] { copier_->unpin(pinned_); };
+    if (pinned_.size != 0_B && !attempt(unpin) && !attempt(unpin)) buffer_.leak();
+  }
+
+  [[nodiscard]] Range of(std::size_t worker, Bytes size) const { return buffer_.part(page_ * worker, size); }
+
+ private:
+  Copier* copier_;
+  Bytes page_;
+  HostBuffer buffer_;
+  Range pinned_;
+};
+
+class DiskStore final : public Store {
+ public:
+  DiskStore(Heap& heap, std::function<std::string()> folder) : driver_{&heap.driver()}, folder_{std::move(folder)} {}
+
+  [[nodiscard]] bool exposed_to_damage() const override { return true; }
+  [[nodiscard]] bool writable() const override { return !file_ || !file_->shared_by_fork(); }
+
+  void write(std::span<const LivePage> pages) override {
+    if (pages.empty()) return;
+    make_room(pages);
+    const Staging staging{*driver_, pages.size()};
+    in_parallel(pages.size(), [&](std::size_t worker, std::size_t index) {
+      const LivePage& page = pages[index];
+      const Range buffer = staging.of(worker, page.range.size);
+      driver_->copier().copy_to_host(buffer.start, page.range);
+      driver_->copier().finish();
+      file_->write(places_.at(page.id).offset, buffer);
+    });
+  }
+
+  /// The disk is so much slower than mapping that there is nothing to gain from starting early.
+  void read(std::span<const LivePage> pages) override { to_read_.insert(to_read_.end(), pages.begin(), pages.end()); }
+  void abandon_reading() noexcept override { to_read_.clear(); }
+
+  void finish_reading() override {
+    std::vector<LivePage> pages = std::exchange(to_read_, {});
+    if (pages.empty()) return;
+    std::ranges::sort(pages, {}, [this](const LivePage& page) { return places_.at(page.id).offset; });
+    const Staging staging{*driver_, pages.size()};
+    in_parallel(pages.size(), [&](std::size_t worker, std::size_t index) {
+      const LivePage& page = pages[index];
+      const Range buffer = staging.of(worker, page.range.size);
+      file_->read(places_.at(page.id).offset, buffer);
+      driver_->copier().copy_from_host(page.range, buffer.start);
+      driver_->copier().finish();
+    });
+  }
+
+  void drop(SlotId slot) noexcept override {
+    if (const auto place = places_.extract(slot)) {
+      file_->deallocate(place.mapped().offset, place.mapped().size);
+      attempt([&] { vacant_.emplace(place.mapped().size, place.mapped().offset); });
+    }
+    if (places_.empty()) clear();
+  }
+
+  void clear() noexcept override {
+    file_.reset();
+    places_.clear();
+    vacant_.clear();
+    end_ = 0_B;
+  }
+
+ private:
+  struct Place {
+    Bytes offset;
+    Bytes size;
+  };
+
+  void make_room(std::span<const LivePage> pages) {
+    if (!file_) file_ = std::make_unique<BackupFile>(folder_());
+    const Bytes old_end = end_;
+    for (const LivePage& page : pages) {
+      if (places_.contains(page.id)) continue;
+      const Bytes size = page.range.size;
+      if (const auto vacant = vacant_.extract(size)) {
+        places_[page.id] = {.offset = vacant.mapped(), .size = size};
+        file_->allocate(vacant.mapped(), size);
+      } else {
+        places_[page.id] = {.offset = std::exchange(end_, end_ + size), .size = size};
+      }
+    }
+    if (end_ != old_end) file_->allocate(old_end, end_ - old_end);
+  }
+
+  Driver* driver_;
+  std::function<std::string()> folder_;
+  std::unique_ptr<BackupFile> file_;
+  std::map<SlotId, Place> places_;
+  std::multimap<Bytes, Bytes> vacant_;  // Sizes, and offsets that dropped pages left.
+  Bytes end_{};
+  std::vector<LivePage> to_read_;
+};
+
+}  // namespace
+
+std::unique_ptr<Store> make_disk_store(Heap& heap, std::function<std::string()> folder) {
+  return std::make_unique<DiskStore>(heap, std::move(folder));
+}
+
+}  // namespace pagewell

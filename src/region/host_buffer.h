@@ -1,0 +1,43 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <atomic>
+
+#include "base/error.h"
+#include "base/host_memory.h"
+
+namespace pagewell {
+
+/// Host addresses for copies to and from a device. They cost memory only where they are filled.
+class HostBuffer {
+ public:
+  explicit HostBuffer(Bytes size) : range_{.start = reserve_host(size), .size = size} {}
+  HostBuffer(const HostBuffer&) = delete;
+  HostBuffer& operator=(const HostBuffer&) = delete;
+  ~HostBuffer() {
+    if (!leaked_) attempt([this] { unreserve_host(range_); });
+  }
+
+  [[nodiscard]] Range part(Bytes offset, Bytes size) const { return {.start = range_.start + offset, .size = size}; }
+
+  /// For when a driver still has it pinned: other memory at these addresses would be mistaken for it.
+  void leak() { leaked_ = true; }
+  [[nodiscard]] bool leaked() const { return leaked_; }
+
+ private:
+  Range range_;
+  std::atomic<bool> leaked_{false};
+};
+
+/// Readies committed memory for pinning. Faulting it in here, on many threads, is far quicker than the driver's way.
+inline void prefault(Range range) {
+  constexpr std::size_t system_page = 4096;
+  auto* const bytes = static_cast<volatile char*>(to_pointer(range.start));
+  for (std::size_t at = 0; at < raw(range.size); at += system_page) bytes[at] = 0;
+}
+
+/// A fork copies pinned memory at once, and a child cannot use the device anyway.
+inline void keep_from_children(Range range) { madvise(to_pointer(range.start), raw(range.size), MADV_DONTFORK); }
+
+}  // namespace pagewell

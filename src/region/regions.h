@@ -1,0 +1,99 @@
+// Tags, and pausing and resuming the regions that carry them, on every device at once.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "region/store.h"
+
+namespace pagewell {
+
+inline constexpr std::size_t longest_tag = 200;  // Bytes.
+inline constexpr std::size_t most_regions = 4096;
+
+enum class Keep : std::uint8_t { nothing, host, disk };
+
+struct RegionSettings {
+  std::string tag;
+  Keep keep = Keep::host;
+  bool retain = false;  // Keep the backup after a resume, so that the next pause copies only what changed.
+
+  friend bool operator==(const RegionSettings&, const RegionSettings&) = default;
+};
+
+/// One tag may be on several regions, with different settings. They pause and resume together.
+struct Region {
+  Region(RegionId number, RegionSettings chosen) : id{number}, settings{std::move(chosen)} {}
+
+  const RegionId id;
+  const RegionSettings settings;
+  std::atomic<bool> paused{false};
+};
+
+struct TagStats {
+  bool paused = false;
+  Bytes live_bytes{};  // Paused blocks too.
+  Bytes held_bytes{};
+  Bytes paused_bytes{};
+  Bytes backup_bytes{};  // In host memory or on disk.
+};
+
+/// Any thread may call any method. Its lock comes before the heaps'.
+class Regions {
+ public:
+  /// `heaps` lists the open ones, always in the same order. They outlive this object.
+  explicit Regions(std::function<std::vector<Heap*>()> heaps);
+  Regions(const Regions&) = delete;
+  Regions& operator=(const Regions&) = delete;
+  ~Regions();
+
+  /// The region with these settings, which is created if need be and lasts as long as this object.
+  const Region& define(const RegionSettings& settings);
+  /// In the order of their first definition.
+  [[nodiscard]] std::vector<std::string> tags() const;
+
+  // No tags means all. Both are all or nothing, and skip tags that are already as asked. `retain` overrides the
+  // regions' own setting.
+
+  void pause(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
+  void resume(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
+
+  /// Drops the backups of regions that are not paused, and returns once their memory is back. Not during a capture.
+  void drop_retained();
+  /// For later backup files. Empty: PAGEWELL_BACKUP_DIR, else TMPDIR, else /var/tmp.
+  void set_backup_folder(std::string folder);
+
+  /// Every tag, with its figures on `heap`, which may be null.
+  [[nodiscard]] std::map<std::string, TagStats> stats(Heap* heap) const;
+  /// The region that has `address`, or null.
+  [[nodiscard]] const Region* region_at(Heap& heap, Address address) const;
+  /// The saved bytes of `range`, if they are in host memory. The program may write to them.
+  std::optional<HostView> view_backup(Heap& heap, Range range);
+
+  /// Holds every other call off, as `fork` needs.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  class Backups;
+  struct Stopped;
+
+  std::vector<Region*> select(std::span<const std::string> tags, bool paused, const char* verb);
+  std::vector<Stopped> stop_heaps();
+  [[nodiscard]] std::string backup_folder() const;
+
+  std::function<std::vector<Heap*>()> heaps_;
+  mutable std::mutex mutex_;
+  std::deque<Region> regions_;  // Region N is at N - 1.
+  std::map<Heap*, std::unique_ptr<Backups>> backups_;
+  std::string backup_folder_;
+};
+
+}  // namespace pagewell

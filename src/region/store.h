@@ -1,0 +1,47 @@
+// Where the contents of paused pages wait. Every method runs under the heap's lock.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "heap/suspension.h"
+
+namespace pagewell {
+
+/// Saved bytes in host memory, which stay readable as long as `owner` lives.
+struct HostView {
+  Address start{};
+  std::shared_ptr<void> owner;
+};
+
+class Store {
+ public:
+  Store() = default;
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  virtual ~Store() = default;
+
+  /// Saves the pages, over any earlier copies. After a failure the caller drops them.
+  virtual void write(std::span<const LivePage> pages) = 0;
+  /// Starts to bring saved pages back. They are complete after `finish_reading`.
+  virtual void read(std::span<const LivePage> pages) = 0;
+  virtual void finish_reading() = 0;
+  /// Forgets reads that were started and will not be finished.
+  virtual void abandon_reading() noexcept {}
+  virtual void drop(SlotId slot) noexcept = 0;
+  virtual void clear() noexcept = 0;
+
+  /// Whether something else could change or damage what is saved, so that it must be checked when read.
+  [[nodiscard]] virtual bool exposed_to_damage() const = 0;
+  /// Whether earlier copies can still be updated. If not, all are dropped before a `write`.
+  [[nodiscard]] virtual bool writable() const { return true; }
+  /// `size` bytes from `place`, if all are saved in host memory.
+  virtual std::optional<HostView> view(SlotId /*place*/, Bytes /*size*/) { return std::nullopt; }
+};
+
+std::unique_ptr<Store> make_host_store(Heap& heap);
+/// `folder` is asked whenever a file is needed.
+std::unique_ptr<Store> make_disk_store(Heap& heap, std::function<std::string()> folder);
+
+}  // namespace pagewell
