@@ -35,8 +35,10 @@ FOREIGN_HEADERS = [
 # The modules directly under `pagewell`, top first. Modules in one row may import each other.
 PYTHON_LAYERS = [
     ["__main__", "_cli"],
-    ["_boot", "_replay", "_report*", "_run*"],
-    ["__init__", "_api", "_install*", "_layer*"],
+    ["_boot", "_doctor*", "_metrics*", "_replace", "_replay", "_report*", "_run*", "_top*"],
+    ["allocator", "gpu_memory*", "_gpu_memory*", "memory_saver", "_memory_saver*"],
+    ["__init__", "_api", "_budget*", "_device*", "_install*", "_layer*", "_ledger*", "_npu*", "_region*", "_share*"],
+    ["accelerator", "_accelerator*"],
     ["_core"],
 ]
 WORKS_WITHOUT_PYTORCH = ["__main__", "_cli", "_replay", "_report*"]

@@ -24,7 +24,10 @@ enum {
   PAGEWELL_UNAVAILABLE = 3,   /* This machine lacks the device or its driver. */
   PAGEWELL_WRONG_STATE = 4,   /* Right call, wrong moment: during a capture, after a fork. */
   PAGEWELL_DRIVER_ERROR = 5,  /* The vendor's driver or the system failed. */
-  PAGEWELL_INTERNAL_ERROR = 6
+  PAGEWELL_INTERNAL_ERROR = 6,
+  PAGEWELL_STORAGE_ERROR = 7, /* A file could not be made, written or read. */
+  PAGEWELL_DAMAGED = 8,       /* A file or a message is not what was written. */
+  PAGEWELL_TIMED_OUT = 9      /* Another process did not answer or make room in time. */
 };
 
 enum { PAGEWELL_CPU = 0, PAGEWELL_CUDA = 1 };

@@ -1,6 +1,4 @@
 // The process's heaps, seen from Python. No call here opens one.
-//
-// Every call lets go of the GIL first: a thread that holds a heap's lock may be waiting for the device, or for the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -13,19 +11,13 @@
 #include <utility>
 #include <vector>
 
-#include "heap/registry.h"
+#include "device.h"
+#include "parts.h"
+#include "region/current.h"
+#include "region/regions.h"
 
-namespace nb = nanobind;
-
-namespace pagewell {
+namespace pagewell::bindings {
 namespace {
-
-Device device_named(const std::string& kind, int index) {
-  if (kind == "cpu" && index == 0) return {DeviceKind::host, 0};
-  if (kind == "cuda" && index >= 0 && index < max_devices) return {DeviceKind::cuda, index};
-  throw Error{Code::invalid_argument, concat("there is no device '", kind, ":", index,
-                                             "'. Use 'cpu', or 'cuda:N' with N from 0 to ", max_devices - 1, ".")};
-}
 
 std::map<std::string, std::uint64_t> stats(const std::string& kind, int index) {
   const Heap* heap = find_heap(device_named(kind, index));
@@ -37,6 +29,7 @@ std::map<std::string, std::uint64_t> stats(const std::string& kind, int index) {
       {"peak_held_bytes", now.held_bytes.all.peak},
       {"idle_bytes", raw(now.idle_bytes)},
       {"pinned_bytes", raw(now.pinned_bytes)},
+      {"paused_bytes", raw(now.paused_bytes)},
       {"driver_calls", now.driver_calls},
       {"highest_live_bytes", raw(now.highest_live_bytes)},
       {"highest_held_bytes", raw(now.highest_held_bytes)},
@@ -49,21 +42,21 @@ std::map<std::string, std::uint64_t> stats(const std::string& kind, int index) {
 std::vector<std::pair<std::string, int>> devices() {
   std::vector<std::pair<std::string, int>> names;
   for (const Device device : open_devices()) {
-    names.emplace_back(device.kind == DeviceKind::host ? "cpu" : "cuda", device.index);
+    names.emplace_back(name_of(device.kind), device.index);
   }
   return names;
 }
 
 void trim() {
   for (const Device device : open_devices()) find_heap(device)->trim();
+  process_regions().drop_retained();
 }
+
+const Part part{[](nb::module_& core) {
+  core.def("stats", stats, nb::arg("kind"), nb::arg("index"), Unlocked{});
+  core.def("devices", devices, Unlocked{});
+  core.def("trim", trim, Unlocked{});
+}};
 
 }  // namespace
-}  // namespace pagewell
-
-void bind_heap(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  module.def("stats", pagewell::stats, nb::arg("kind"), nb::arg("index"), Unlocked{});
-  module.def("devices", pagewell::devices, Unlocked{});
-  module.def("trim", pagewell::trim, Unlocked{});
-}
+}  // namespace pagewell::bindings

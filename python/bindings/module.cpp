@@ -4,11 +4,7 @@
 #include <exception>
 
 #include "base/error.h"
-
-namespace nb = nanobind;
-
-void bind_heap(nb::module_& module);
-void bind_replay(nb::module_& module);
+#include "parts.h"
 
 namespace {
 
@@ -18,6 +14,11 @@ PyObject* exception_type(pagewell::Code code) {
       return PyExc_ValueError;
     case pagewell::Code::out_of_memory:
       return PyExc_MemoryError;
+    case pagewell::Code::storage:
+    case pagewell::Code::damaged:
+      return PyExc_OSError;
+    case pagewell::Code::timed_out:
+      return PyExc_TimeoutError;
     default:
       return PyExc_RuntimeError;
   }
@@ -35,7 +36,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }  // namespace
 
 NB_MODULE(_core, module) {
-  nb::register_exception_translator(translate);
-  bind_heap(module);
-  bind_replay(module);
+  nanobind::register_exception_translator(translate);
+  for (const auto* part = pagewell::bindings::Part::first; part != nullptr; part = part->next) part->bind(module);
 }

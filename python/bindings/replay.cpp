@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "parts.h"
 #include "replay/pickle_screen.h"
 #include "replay/player.h"
 
@@ -49,7 +50,7 @@ void bind(const nb::module_& module) {
       .def("driver_calls", [](const Player& player) { return player.heap().stats().driver_calls; });
 }
 
+const bindings::Part part{[](nb::module_& core) { bind(core.def_submodule("replay")); }};
+
 }  // namespace
 }  // namespace pagewell::replay
-
-void bind_replay(nb::module_& module) { pagewell::replay::bind(module.def_submodule("replay")); }

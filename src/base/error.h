@@ -18,6 +18,7 @@ enum class Code : std::uint8_t {
   driver,            // The vendor's driver or the system failed.
   storage,           // A file could not be made, written or read.
   damaged,           // What was read is not what was written.
+  timed_out,         // Another process did not answer or make room in time.
   internal,          // An invariant is broken.
 };
 

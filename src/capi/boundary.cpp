@@ -29,6 +29,12 @@ pagewell_status status_of(Code code) {
       return PAGEWELL_WRONG_STATE;
     case Code::driver:
       return PAGEWELL_DRIVER_ERROR;
+    case Code::storage:
+      return PAGEWELL_STORAGE_ERROR;
+    case Code::damaged:
+      return PAGEWELL_DAMAGED;
+    case Code::timed_out:
+      return PAGEWELL_TIMED_OUT;
     case Code::internal:
       break;
   }
