@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <utility>
+
 #include "base/text.h"
 #include "heap/registry.h"
 #include "region/regions.h"

@@ -1,5 +1,6 @@
 // Pages go through a few pinned buffers, one a worker, into one file.
 #include <map>
+#include <utility>
 
 #include "base/parallel.h"
 #include "region/backup_file.h"

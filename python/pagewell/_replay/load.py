@@ -9,7 +9,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pagewell import _core
+from pagewell._core import replay
 from pagewell._replay import Progress, ReplayError
 
 MAX_BYTES = 4 << 30
@@ -55,7 +55,7 @@ def _read_screened(file: io.BufferedReader, progress: Progress) -> deque[bytes]:
     """The whole pickle. Screening all of it before any is unpickled makes refusals quick and small."""
     stored = os.fstat(file.fileno()).st_size  # Zero for a pipe.
     stream = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
-    screen = _core.replay.PickleScreen()
+    screen = replay.PickleScreen()
     chunks: deque[bytes] = deque()
     size = 0
     complete = False

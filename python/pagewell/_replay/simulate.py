@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pagewell import _core
+from pagewell._core import replay
 from pagewell._replay import Progress, ReplayError
 from pagewell._replay.load import TOO_LONG, load
 from pagewell._replay.script import Failure, Script, write_script
@@ -80,7 +80,7 @@ def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[t
 
 def _play(device: int, events: int, script: Script, progress: Progress) -> Outcome:
     try:
-        player = _core.replay.Player(
+        player = replay.Player(
             script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS
         )
         while (done := player.advance()) < 1:
