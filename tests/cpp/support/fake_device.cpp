@@ -37,6 +37,7 @@ class FakeDevice::FakeDriver final : public Driver {
 
   [[nodiscard]] std::string name() const override { return concat("fake:", device_.index_); }
   [[nodiscard]] Capabilities capabilities() const override { return device_.capabilities_; }
+  Copier& copier() override { return *copier_; }
 
   DeviceMemory memory() override {
     const std::scoped_lock lock{machine_.mutex_};
@@ -112,7 +113,8 @@ class FakeDevice::FakeDriver final : public Driver {
   void unmap(Range range) override {
     const std::scoped_lock lock{machine_.mutex_};
     machine_.require(in_one_reservation(range), "unmap: not inside one reservation at ", range.start);
-    const auto starts = whole_mappings("unmap", range);
+    const auto starts = device_.whole_mappings("unmap", range);
+    machine_.require(!device_.copying(range), "unmap: unfinished copy at ", range.start);
     for (const Address start : starts) {
       machine_.require(machine_.timeline_.known(device_.mappings_.at(start).uses), "unmap: unfinished work at ", start);
     }
@@ -130,7 +132,7 @@ class FakeDevice::FakeDriver final : public Driver {
     std::vector<Address> starts;
     for (const Range range : mapped) {
       machine_.require(in_one_reservation(range), "grant: not inside one reservation at ", range.start);
-      std::ranges::copy(whole_mappings("grant", range), std::back_inserter(starts));
+      std::ranges::copy(device_.whole_mappings("grant", range), std::back_inserter(starts));
     }
     machine_.count_call(true);
     for (const Address start : starts) device_.mappings_.at(start).peers.insert(peer);
@@ -216,19 +218,9 @@ class FakeDevice::FakeDriver final : public Driver {
     return last == device_.mappings_.end() || last->first + last->second.physical.size <= range.start;
   }
 
-  std::vector<Address> whole_mappings(const char* call, Range range) {
-    std::vector<Address> starts;
-    Address next = range.start;
-    for (; next < range.end() && device_.mappings_.contains(next);
-         next = next + device_.mappings_.at(next).physical.size) {
-      starts.push_back(next);
-    }
-    machine_.require(!starts.empty() && next == range.end(), call, ": not whole, adjacent mappings at ", range.start);
-    return starts;
-  }
-
   FakeDevice& device_;
   FakeMachine& machine_;
+  std::unique_ptr<Copier> copier_ = device_.open_copier();
 };
 
 class FakeDevice::FakeSource final : public SegmentSource {
@@ -319,7 +311,28 @@ FakeDevice::Usage FakeDevice::usage() const {
           .pieces = pages_.size() + source_segments_,
           .mappings = mappings_.size() - source_segments_,
           .reservations = reservations_.size(),
-          .events = events_.size()};
+          .events = events_.size(),
+          .pins = pins_.size(),
+          .queued_copies = copies_.size()};
+}
+
+Bytes FakeDevice::copied_out() const {
+  const std::scoped_lock lock{machine_.mutex_};
+  return copied_out_;
+}
+
+std::vector<Address> FakeDevice::whole_mappings(const char* call, Range range) {
+  std::vector<Address> starts;
+  Address next = range.start;
+  for (; next < range.end() && mappings_.contains(next); next = next + mappings_.at(next).physical.size) {
+    starts.push_back(next);
+  }
+  machine_.require(!starts.empty() && next == range.end(), call, ": not whole, adjacent mappings at ", range.start);
+  return starts;
+}
+
+bool FakeDevice::copying(Range range) const {
+  return std::ranges::any_of(copies_, [&](const Copy& copy) { return overlap(copy.device, range); });
 }
 
 std::vector<Range> FakeDevice::translate(Range range) const {
@@ -343,6 +356,7 @@ bool FakeDevice::has_contents(Range range, Tag tag) const {
 
 Clock FakeDevice::touch(FakeStream stream, Range range) {
   machine_.require(!existing_queue(stream).capturing, "work on a capturing stream belongs in its graph");
+  machine_.require(!copying(range), "race: work on ", range.start, " under an unfinished copy");
   Clock work = machine_.timeline_.push(stream);
   if (!capabilities_.asynchronous) machine_.timeline_.wait(work);
   for (Address next = range.start; next < range.end();) {

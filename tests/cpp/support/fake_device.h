@@ -17,7 +17,7 @@
 
 namespace pagewell::testing {
 
-/// Stands for the data that one write put in a range.
+/// The data that one write put in a range: these eight bytes, over and over. Copies keep only whole ones.
 enum class Tag : std::uint64_t {};
 
 inline constexpr Capabilities tiny_capabilities{.alignment = 64_B,
@@ -27,6 +27,14 @@ inline constexpr Capabilities tiny_capabilities{.alignment = 64_B,
                                                 .aliasing = true,
                                                 .asynchronous = true,
                                                 .overcommits = false};
+
+/// The smallest pages that a backup can hold, since it deals in the system's own.
+inline constexpr Capabilities pausable_capabilities = [] {
+  Capabilities capabilities = tiny_capabilities;
+  capabilities.small_page = 4_KiB;
+  capabilities.large_page = 16_KiB;
+  return capabilities;
+}();
 
 constexpr Capabilities without_aliasing(Capabilities capabilities) {
   capabilities.aliasing = false;
@@ -43,6 +51,8 @@ class FakeDevice {
     std::size_t mappings = 0;
     std::size_t reservations = 0;
     std::size_t events = 0;
+    std::size_t pins = 0;
+    std::size_t queued_copies = 0;
 
     friend bool operator==(const Usage&, const Usage&) = default;
   };
@@ -66,8 +76,11 @@ class FakeDevice {
   /// Lets all queued work finish, without telling the host.
   void finish_all();
   [[nodiscard]] Usage usage() const;
+  /// All that has been copied to the host.
+  [[nodiscard]] Bytes copied_out() const;
 
  private:
+  class FakeCopier;
   class FakeDriver;
   class FakeSource;
 
@@ -86,6 +99,16 @@ class FakeDevice {
     Clock all;
   };
 
+  struct Copy {
+    Range device;
+    Range host;  // Empty for zeroing.
+    bool to_host = false;
+  };
+
+  std::unique_ptr<Copier> open_copier();
+  /// Their starts.
+  std::vector<Address> whole_mappings(const char* call, Range range);
+  [[nodiscard]] bool copying(Range range) const;
   [[nodiscard]] std::vector<Range> translate(Range range) const;
   [[nodiscard]] bool has_contents(Range range, Tag tag) const;
   /// Queues work through the mappings of `range`.
@@ -106,9 +129,12 @@ class FakeDevice {
   std::set<int> peers_;
   RangeMap<Tag> contents_;
   RangeMap<Uses> uses_;
+  std::map<Address, Bytes> pins_;
+  std::vector<Copy> copies_;
 
   Bytes page_bytes_{};
   Bytes source_bytes_{};
+  Bytes copied_out_{};
   std::size_t source_segments_ = 0;
   Address next_physical_{};
   std::uint64_t next_handle_ = (static_cast<std::uint64_t>(index_) << 32U) + 1;  // No device takes another's handles.

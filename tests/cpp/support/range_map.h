@@ -11,6 +11,8 @@
 
 namespace pagewell::testing {
 
+constexpr bool overlap(Range a, Range b) { return std::max(a.start, b.start) < std::min(a.end(), b.end()); }
+
 template <class Value>
 class RangeMap {
  public:
@@ -31,17 +33,22 @@ class RangeMap {
     for (auto piece = split(range.start); piece != last; ++piece) change(piece->second.value);
   }
 
+  /// Calls `look(part, value)` for the parts of `range` that have a value.
+  template <class Look>
+  void visit(Range range, const Look& look) const {
+    auto piece = pieces_.upper_bound(range.start);
+    if (piece != pieces_.begin() && std::prev(piece)->second.end > range.start) --piece;
+    for (; piece != pieces_.end() && piece->first < range.end(); ++piece) {
+      const Address start = std::max(piece->first, range.start);
+      look(Range{start, std::min(piece->second.end, range.end()) - start}, piece->second.value);
+    }
+  }
+
   /// How much of `range` has a value that `accept` accepts.
   template <class Accept>
   [[nodiscard]] Bytes measure(Range range, const Accept& accept) const {
-    auto piece = pieces_.upper_bound(range.start);
-    if (piece != pieces_.begin() && std::prev(piece)->second.end > range.start) --piece;
     Bytes sum{};
-    for (; piece != pieces_.end() && piece->first < range.end(); ++piece) {
-      if (accept(piece->second.value)) {
-        sum += std::min(piece->second.end, range.end()) - std::max(piece->first, range.start);
-      }
-    }
+    visit(range, [&](Range part, const Value& value) { sum += accept(value) ? part.size : 0_B; });
     return sum;
   }
 
