@@ -14,6 +14,7 @@ namespace pagewell::cuda {
   CALL(cuDeviceGet)                   \
   CALL(cuDeviceGetAttribute)          \
   CALL(cuDeviceGetCount)              \
+  CALL(cuDeviceGetUuid)               \
   CALL(cuDevicePrimaryCtxRetain)      \
   CALL(cuEventCreate)                 \
   CALL(cuEventDestroy)                \

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iomanip>
 #include <mutex>
 #include <vector>
 
@@ -25,6 +26,19 @@ CUmemLocation location_of(int index) {
 
 CUmemAccessDesc access_for(int index) {
   return {.location = location_of(index), .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+}
+
+/// As NVML and `nvidia-smi -L` write it.
+std::string uuid_of(CUdevice device) {
+  CUuuid uuid{};
+  check(cuda::api().cuDeviceGetUuid(&uuid, device), "identify the device");
+  std::ostringstream text{"GPU", std::ios::ate};
+  for (int index = 0; const char byte : uuid.bytes) {
+    if (index == 0 || (index >= 4 && index <= 10 && index % 2 == 0)) text << '-';
+    text << std::hex << std::setfill('0') << std::setw(2) << +static_cast<unsigned char>(byte);
+    ++index;
+  }
+  return text.str();
 }
 
 /// An event call on a capturing stream would become part of the graph.
@@ -57,6 +71,7 @@ class CudaDriver final : public Driver {
     }
     check(cu.cuDevicePrimaryCtxRetain(&context_, device), "create the device's context");
 
+    uuid_ = uuid_of(device);
     copier_ = cuda::make_copier(context_);
 
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -75,6 +90,7 @@ class CudaDriver final : public Driver {
   }
 
   [[nodiscard]] std::string name() const override { return concat("cuda:", index_); }
+  [[nodiscard]] std::string uuid() const override { return uuid_; }
   [[nodiscard]] Capabilities capabilities() const override { return capabilities_; }
 
   DeviceMemory memory() override {
@@ -179,6 +195,7 @@ class CudaDriver final : public Driver {
 
  private:
   int index_;
+  std::string uuid_;
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
   Capabilities capabilities_ = cuda_capabilities;

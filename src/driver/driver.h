@@ -11,8 +11,10 @@
 #include <span>
 #include <string>
 
+#include "base/error.h"
 #include "base/units.h"
 #include "driver/copier.h"
+#include "driver/sharer.h"
 
 namespace pagewell {
 
@@ -39,10 +41,13 @@ class Driver {
 
   /// For messages: "cuda:0", "cpu".
   [[nodiscard]] virtual std::string name() const = 0;
+  /// Names the physical device, alike in every process and container that can use it.
+  [[nodiscard]] virtual std::string uuid() const { return name(); }
   [[nodiscard]] virtual Capabilities capabilities() const = 0;
   virtual DeviceMemory memory() = 0;
   /// `Code::unavailable` if the device has no contents to copy.
   virtual Copier& copier() = 0;
+  virtual Sharer& sharer() { throw Error{Code::unavailable, "pagewell cannot share the memory of ", name(), "."}; }
 
   /// `size` is a multiple of `large_page`, and the result is aligned to `large_page`.
   virtual Address reserve(Bytes size) = 0;

@@ -13,7 +13,7 @@ constexpr std::size_t usual_candidates = 8;
 Arena& arena_for(Lane& lane, Bytes size) {
   if (size <= lane.small.page_size / 2) return lane.small;
   const bool starting = lane.large.unused() && lane.small.backed + size <= lane.large.page_size * 2;
-  return starting && !lane.small.from_source ? lane.small : lane.large;
+  return starting && lane.small.source == nullptr ? lane.small : lane.large;
 }
 
 }  // namespace
@@ -85,13 +85,16 @@ Lane& HeapState::lane_for(const Request& request) {
   if (found == lanes.end()) {
     Timeline& users = pool != nullptr ? timelines.whole_device() : timelines.of(*driver, request.stream);
     pages.admit(users);
+    SegmentSource* source = pool != nullptr ? pool->source.get() : nullptr;
+    if (memory_of(key.region) == Memory::transferable) source = &transferable;
+    if (memory_of(key.region) == Memory::plain) source = &plain;
     const ArenaTraits traits{.stream = key.stream,
                              .pool = key.pool,
                              .region = key.region,
                              .users = &users,
                              .order = pool != nullptr ? nullptr : &users,
                              .pinned = pool != nullptr,
-                             .from_source = pool != nullptr && pool->source != nullptr};
+                             .source = source};
     found = lanes.try_emplace(key, traits, capabilities).first;
   }
   latest_lane = &*found;
@@ -99,7 +102,7 @@ Lane& HeapState::lane_for(const Request& request) {
 }
 
 Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
-  if (arena.from_source) [[unlikely]] {
+  if (arena.source != nullptr) [[unlikely]] {
     return place_in_source(arena, size, effort);
   }
   const std::size_t candidates =
@@ -113,7 +116,8 @@ Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
 
 Span* HeapState::place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort) {
   arena.prepare();
-  const std::uint32_t view = arena.from_source ? 0 : backing.attach(*spot.hole->extent, spot.offset, size, effort);
+  const std::uint32_t view =
+      arena.source != nullptr ? 0 : backing.attach(*spot.hole->extent, spot.offset, size, effort);
   Span* const block = arena.carve(spot.hole, spot.offset, size);
   block->view = view;
   return block;
@@ -126,7 +130,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
   const auto try_arenas = [&]() -> Span* {
     // The other page size may fit where this one does not.
     for (Arena* arena : {&first, &first == &lane.small ? &lane.large : &lane.small}) {
-      if (arena != &first && (arena->from_source || (!arena->small && arena->unused()))) continue;
+      if (arena != &first && (arena->source != nullptr || (!arena->small && arena->unused()))) continue;
       try {
         return place(*arena, size, timelines.capturing() ? Effort::quiet : Effort::desperate);
       } catch (const Error& error) {
@@ -140,7 +144,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
 
   if (!timelines.capturing()) {
     std::vector<Extent*> abandoned = unused_extents();
-    std::erase_if(abandoned, [](const Extent* extent) { return !extent->arena->from_source; });
+    std::erase_if(abandoned, [](const Extent* extent) { return extent->arena->source == nullptr; });
     Bytes within_reach = pages.room() + stats.idle_bytes;
     for (const Extent* extent : abandoned) within_reach += extent->size;
     if (!abandoned.empty() && size <= within_reach) {
@@ -150,6 +154,9 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
     }
   }
   if (Span* const block = borrow(request, size)) return block;
+  if (pages.budget() != nullptr && pages.budget()->ask_neighbours(round_up(size, first.page_size) + first.page_size)) {
+    if (Span* const block = try_arenas()) return block;
+  }
   refuse(request.size, cause);
 }
 
@@ -181,8 +188,12 @@ void HeapState::take_back(Span& block) noexcept {
   if (journal.observed() && !block.extent->arena->paused) [[unlikely]] {
     journal.tell(Change::Kind::free_requested, {block.address(), block.requested}, *block.extent->arena);
   }
+  block.state = Span::State::awaiting_streams;
+  if (block.leases == 0) free_after_streams(block);
+}
+
+void HeapState::free_after_streams(Span& block) noexcept {
   if (block.on_other_streams) [[unlikely]] {
-    block.state = Span::State::awaiting_streams;
     attempt([&] { deferred.defer(block, timelines.capturing()); });  // Out of host memory, the block is never reused.
     return;
   }
@@ -199,7 +210,7 @@ void HeapState::complete_free(Span& block) noexcept {
   if (journal.observed() && !arena.paused) [[unlikely]] {
     journal.hide_block(block);
   }
-  if (!arena.from_source) backing.detach(block);
+  if (arena.source == nullptr) backing.detach(block);
   arena.dissolve(&block);
 }
 

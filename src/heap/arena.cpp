@@ -8,7 +8,7 @@ namespace {
 
 std::uint32_t new_pages_at(const Extent& extent, Bytes offset, Bytes size) {
   const Arena& arena = *extent.arena;
-  if (arena.from_source) return 0;
+  if (arena.source != nullptr) return 0;
   const auto [first, last] = extent.slots_under(offset, size);
   std::uint32_t count = last - first + 1;
   if (arena.pinned) {

@@ -7,6 +7,7 @@
 
 #include "heap/hole_index.h"
 #include "heap/layout.h"
+#include "heap/types.h"
 
 namespace pagewell {
 
@@ -28,8 +29,8 @@ struct ArenaTraits {
   Timeline* users = nullptr;
   /// Pages that went idle on this timeline can be used with no event. Null for a pool.
   Timeline* order = nullptr;
-  bool pinned = false;       // Slots keep their pages when their blocks go.
-  bool from_source = false;  // Extents come with their own memory.
+  bool pinned = false;              // Slots keep their pages when their blocks go.
+  SegmentSource* source = nullptr;  // If set, extents come from it, with their own memory.
 };
 
 class Arena : public ArenaTraits {

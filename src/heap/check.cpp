@@ -14,6 +14,7 @@ struct Totals {
   std::uint64_t owned_blocks = 0;
   std::uint64_t live_blocks = 0;
   std::size_t mappings = 0;
+  std::size_t leases = 0;
   Bytes owned{};
   Bytes live{};
   Bytes live_rounded{};
@@ -40,13 +41,14 @@ std::vector<std::uint32_t> check_spans(const HeapState& heap, const Extent& exte
     require(span->view < extent.views.size() && span->requested <= span->size, "a block has a view and room");
     const bool owned = span->state == Span::State::owned;
     require(heap.owned.find(span->address()) == (owned ? span : nullptr), "the table has exactly the owned blocks");
-    require(owned || span->on_other_streams, "only other streams delay a free");
+    require(owned || span->on_other_streams || span->leases != 0, "only other streams and leases delay a free");
+    totals.leases += span->leases;
     totals.owned_blocks += owned ? 1 : 0;
     totals.owned += owned ? span->size : 0_B;
     ++totals.live_blocks;
     totals.live += span->requested;
     totals.live_rounded += span->size;
-    if (extent.arena->from_source) continue;
+    if (extent.arena->source != nullptr) continue;
     const auto [first, last] = extent.slots_under(span->offset, span->size);
     for (std::uint32_t slot = first; slot <= last; ++slot) {
       require(extent.arena->paused
@@ -91,13 +93,13 @@ void check_arena(const HeapState& heap, Arena& arena, Totals& totals) {
   const Bytes paused_before = totals.paused;
   for (Extent& extent : arena.extents()) {
     backed += check_slots(extent, check_spans(heap, extent, holes, totals), totals);
-    if (arena.from_source) backed += extent.size;
+    if (arena.source != nullptr) backed += extent.size;
   }
   require(arena.backed == backed && arena.live == totals.live - live_before &&
               arena.awaited == totals.paused - paused_before,
           "an arena counts its memory");
   require(arena.paused == heap.paused_regions.contains(arena.region), "a region is paused as a whole");
-  if (arena.from_source) totals.from_sources += backed;
+  if (arena.source != nullptr) totals.from_sources += backed;
   const auto pool = heap.pools.find(arena.pool);
   require((pool == heap.pools.end()) == (arena.pool == PoolId{}), "a pool outlasts its arenas");
   require(arena.pinned == (pool != heap.pools.end() && pool->second.references > 0), "references pin a pool");
@@ -142,6 +144,7 @@ void Heap::check() const {
   Totals totals;
   heap.for_each_arena([&](Arena& arena) { check_arena(heap, arena, totals); });
   check_pages(heap, totals);
+  require(totals.leases == heap.leases.size(), "blocks count their leases");
   const Stats& stats = heap.stats;
   require(totals.owned_blocks == heap.owned.size() && totals.owned_blocks == stats.owned_blocks.all.current &&
               raw(totals.owned) == stats.owned_bytes.all.current,

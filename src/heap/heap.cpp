@@ -44,6 +44,11 @@ std::optional<Bytes> Heap::limit() const {
   return state_->pages.limit;
 }
 
+void Heap::set_budget(Budget* budget) {
+  const std::scoped_lock lock{state_->mutex};
+  state_->pages.set_budget(budget);
+}
+
 void Heap::grant(int peer) {
   const std::scoped_lock lock{state_->mutex};
   ++state_->stats.driver_calls;

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "driver/driver.h"
+#include "heap/budget.h"
 #include "heap/stats.h"
 #include "heap/types.h"
 
@@ -44,6 +45,13 @@ class Heap {
   /// The owned block that starts at `address`.
   [[nodiscard]] std::optional<Block> find(Address address) const;
 
+  /// Keeps the pages of the owned block that covers `address` in place, and the block from reuse, until `end_lease`.
+  /// Meanwhile its region refuses to pause, naming `holder`. Empty if there is no such block; `Code::wrong_state` if it
+  /// is paused.
+  std::optional<Lease> lease(Address address, std::string holder);
+  /// The holder's work on the block has finished.
+  void end_lease(LeaseId id) noexcept;
+
   // Memory
 
   /// Waits for the device, then gives back idle pages and what released pools left. Does nothing during a capture.
@@ -51,6 +59,9 @@ class Heap {
   /// The most that the heap may hold from now on. Empty: whatever the device gives.
   void set_limit(std::optional<Bytes> limit);
   [[nodiscard]] std::optional<Bytes> limit() const;
+  /// Null for none. It outlives its use, and is asked at once for what the heap holds: `Code::out_of_memory` if it
+  /// refuses.
+  void set_budget(Budget* budget);
   /// Lets device number `peer` use all present and future pages.
   void grant(int peer);
 

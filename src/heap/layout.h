@@ -20,7 +20,7 @@ class Arena;
 struct Extent;
 
 struct Span {
-  enum class State : std::uint8_t { hole, owned, awaiting_streams };
+  enum class State : std::uint8_t { hole, owned, awaiting_streams };  // Or awaiting the end of its leases.
 
   Bytes offset{};
   Bytes size{};
@@ -31,6 +31,7 @@ struct Span {
   Span* right = nullptr;
   Bytes requested{};  // Blocks only, like the rest.
   std::uint32_t view = 0;
+  std::uint32_t leases = 0;
   State state = State::hole;
   bool on_other_streams = false;
 

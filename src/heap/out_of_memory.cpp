@@ -5,7 +5,7 @@ namespace pagewell {
 
 Bytes HeapState::pinned_bytes() {
   Bytes pinned{};
-  for_each_arena([&](const Arena& arena) { pinned += arena.pinned || arena.from_source ? arena.backed : 0_B; });
+  for_each_arena([&](const Arena& arena) { pinned += arena.pinned || arena.source != nullptr ? arena.backed : 0_B; });
   return pinned;
 }
 
@@ -21,6 +21,8 @@ void HeapState::refuse(Bytes requested, const std::string& cause) {
     device = concat(" The device has ", memory.free, " free of ", memory.total, "; ", outside,
                     " is in use outside this heap.");
   });
+
+  if (pages.budget() != nullptr) attempt([&] { device += pages.budget()->neighbours(); });
 
   const bool possible = requested <= device_total;
   std::string remedy = possible ? "Free some tensors or use smaller ones" : "Check how the size was computed";

@@ -80,8 +80,8 @@ std::vector<Page*> PagePool::gather(const Need& need) {
   }
   // Any others cost a wait or an unmapping, now and again when their old place wants them back.
   const Bytes allowed = allowance(need.block);
-  const Bytes spare =
-      need.effort == Effort::desperate ? 0_B : excess(std::min(allowed, limit.value_or(allowed)), held());
+  Bytes spare = need.effort == Effort::desperate ? 0_B : excess(std::min(allowed, limit.value_or(allowed)), held());
+  if (budget_ != nullptr && spare != 0_B && picked.size() < need.pages) spare = std::min(spare, budget_->room());
   pick_from_any_stream(need, need.pages - std::min<std::size_t>(spare / size, need.pages - picked.size()), picked);
 
   if (const std::size_t missing = need.pages - picked.size(); missing != 0) {
@@ -97,7 +97,8 @@ void PagePool::make_room(Bytes size, Effort effort) {
 }
 
 Bytes PagePool::room() const {
-  const Bytes device = capabilities_.overcommits ? driver_->memory().total : driver_->memory().free;
+  Bytes device = capabilities_.overcommits ? driver_->memory().total : driver_->memory().free;
+  if (budget_ != nullptr) device = std::min(device, budget_->room());
   return limit ? std::min(device, excess(*limit, held())) : device;
 }
 
@@ -105,10 +106,11 @@ Bytes PagePool::room() const {
 /// `ceiling`. Releases none if it cannot fit.
 void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
   const Bytes over_limit = limit ? excess(held() + growth, *limit) : 0_B;
+  const Bytes over_budget = budget_ != nullptr ? excess(growth, budget_->room()) : 0_B;
   // Without some tolerance, a loop at the ceiling would trade the two sizes back and forth for ever.
   const bool over_ceiling =
       effort != Effort::quiet && held() + growth > ceiling + capabilities_.large_page / 2 && stats_->idle_bytes > 0_B;
-  if (over_limit == 0_B && !over_ceiling && effort != Effort::desperate) return;
+  if (over_limit == 0_B && over_budget == 0_B && !over_ceiling && effort != Effort::desperate) return;
   const Bytes required = excess(growth, room());
   const Bytes wanted = std::max({required, over_limit, over_ceiling ? held() + growth - ceiling : 0_B});
 
@@ -122,6 +124,7 @@ void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
     });
   }
   if (freed < over_limit) throw Error{Code::out_of_memory, "that would pass this process's limit of ", *limit};
+  if (freed < over_budget) throw Error{Code::out_of_memory, budget_->refusal(growth - freed)};
   if (freed < required) throw Error{Code::out_of_memory, "the device is full"};
   release(doomed);
 }
@@ -129,15 +132,21 @@ void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
 void PagePool::create(Bytes size, std::size_t count, std::vector<Page*>& picked) {
   std::vector<PageHandle> handles;
   handles.reserve(count);
+  charge(size * count);
   try {
     while (handles.size() < count) {
       ++stats_->driver_calls;
       handles.push_back(driver_->create(size));
     }
   } catch (const Error&) {
+    refund(size * (count - handles.size()));
     for (const PageHandle handle : handles) {
       ++stats_->driver_calls;
-      if (!attempt([&] { driver_->release(handle); })) adopt(handle, size);
+      if (attempt([&] { driver_->release(handle); })) {
+        refund(size);
+      } else {
+        adopt(handle, size);
+      }
     }
     throw;
   }
@@ -155,6 +164,22 @@ Page& PagePool::adopt(PageHandle handle, Bytes size) {
   return page;
 }
 
+void PagePool::set_budget(Budget* budget) {
+  if (budget == budget_) return;
+  if (budget != nullptr && !budget->take(held())) throw Error{Code::out_of_memory, budget->refusal(held())};
+  refund(held());
+  budget_ = budget;
+  if (budget != nullptr) budget->note_paused(stats_->paused_bytes);
+}
+
+void PagePool::charge(Bytes size) {
+  if (budget_ != nullptr && !budget_->take(size)) throw Error{Code::out_of_memory, budget_->refusal(size)};
+}
+
+void PagePool::refund(Bytes size) noexcept {
+  if (budget_ != nullptr && size != 0_B) budget_->give(size);
+}
+
 void PagePool::count_held(bool small, Bytes size) {
   stats_->held_pieces.add(small, 1);
   stats_->held_bytes.add(small, raw(size));
@@ -164,6 +189,7 @@ void PagePool::count_held(bool small, Bytes size) {
 void PagePool::count_returned(bool small, Bytes size) {
   stats_->held_pieces.remove(small, 1);
   stats_->held_bytes.remove(small, raw(size));
+  refund(size);
 }
 
 void PagePool::map(Site first, std::span<Page* const> pages) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "heap/budget.h"
 #include "heap/journal.h"
 #include "heap/layout.h"
 
@@ -55,11 +56,16 @@ class PagePool {
 
   /// Makes room for `size` of memory from elsewhere, within the limit, by releasing idle pages.
   void make_room(Bytes size, Effort effort);
-  /// How much more the limit and the device would give now.
+  /// How much more the limit, the budget and the device would give now.
   [[nodiscard]] Bytes room() const;
   /// Forgets the peaks that decide how many idle pages are kept.
   void forget_peaks() { peak_live_ = peak_busy_ = 0_B; }
   void note_live() { peak_live_ = std::max(peak_live_, awake()); }
+  void set_budget(Budget* budget);
+  [[nodiscard]] Budget* budget() const { return budget_; }
+  /// Asks the budget, before memory is obtained. `count_returned` refunds it.
+  void charge(Bytes size);
+  void refund(Bytes size) noexcept;
   /// Counts memory as held, or no longer.
   void count_held(bool small, Bytes size);
   void count_returned(bool small, Bytes size);
@@ -106,6 +112,7 @@ class PagePool {
   Timelines* timelines_;
   Journal* journal_;
   Stats* stats_;
+  Budget* budget_ = nullptr;
   std::list<Page> pages_;
   std::vector<std::array<IdleList, 2>> idle_;  // By timeline, then small and large.
   std::uint64_t claim_ = 0;

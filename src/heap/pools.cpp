@@ -1,6 +1,7 @@
 // Private pools: references, segments from their own sources, and checkpoints.
 #include <limits>
 
+#include "base/finally.h"
 #include "heap/state.h"
 
 namespace pagewell {
@@ -11,7 +12,7 @@ constexpr std::uint64_t shared_segment_pages = 10;
 
 Bytes segment_size_for(const Arena& arena, Bytes size, Bytes page) {
   const Bytes shared = page * shared_segment_pages;
-  return !arena.small && size < shared / 2 ? shared : round_up(size, page);
+  return !arena.small && memory_of(arena.region) == Memory::paged && size < shared / 2 ? shared : round_up(size, page);
 }
 
 struct Location {
@@ -40,13 +41,13 @@ Span* span_covering(Span* start, Bytes offset) {
 }
 
 bool has_memory(HeapState& heap, const Location& at, Bytes size) {
-  return at.extent->arena->from_source ||
+  return at.extent->arena->source != nullptr ||
          heap.backing.ready(*at.extent, at.view, at.extent->slots_under(at.offset, size));
 }
 
 bool is_pinned(const Location& at, Bytes size) {
   const Extent& extent = *at.extent;
-  if (extent.arena->from_source) return true;
+  if (extent.arena->source != nullptr) return true;
   const auto [first, last] = extent.slots_under(at.offset, size);
   for (std::uint32_t slot = first; slot <= last; ++slot) {
     if (!extent.backed(slot) || extent.views[at.view].mappings[slot].page != extent.slots[slot].page) return false;
@@ -59,7 +60,7 @@ Span& place_exactly(HeapState& heap, const Location& at, Span* hole, Bytes size,
   Arena& arena = *at.extent->arena;
   arena.prepare();
   heap.owned.prepare();
-  if (!arena.from_source) heap.backing.occupy(*at.extent, at.view, at.extent->slots_under(at.offset, size));
+  if (arena.source == nullptr) heap.backing.occupy(*at.extent, at.view, at.extent->slots_under(at.offset, size));
   Span& block = *arena.carve(hole, at.offset, size);
   block.view = at.view;
   heap.hand_out(block, requested);
@@ -134,24 +135,43 @@ void Heap::keep_segments_whole(PoolId id) {
   state_->referenced_pool(id).whole_segments = true;
 }
 
+bool HeapState::keeps_segments_whole(const Arena& arena) const {
+  if (arena.region != RegionId{}) return memory_of(arena.region) == Memory::transferable;
+  return arena.source != nullptr && pools.at(arena.pool).whole_segments;
+}
+
 Span* HeapState::place_in_source(Arena& arena, Bytes size, Effort effort) {
-  const Pool& pool = pools.at(arena.pool);
+  const bool whole = keeps_segments_whole(arena);
   Span* hole = arena.holes().best_fit(size);
-  if (pool.whole_segments) {
+  if (whole) {
     while (hole != nullptr && !hole->extent->empty()) hole = arena.holes().next(hole);
     if (hole != nullptr && hole->size > size + capabilities.small_page * shared_segment_pages) hole = nullptr;
   }
   if (hole == nullptr) {
     const Bytes length = segment_size_for(arena, size, capabilities.small_page);
+    if (!arena.pinned && effort != Effort::quiet) return_empty_segments(arena);
     pages.make_room(length, effort);
-    const Range segment{.start = pool.source->allocate(length, arena.stream), .size = length};
+    pages.charge(length);
+    Range segment{.start = {}, .size = length};
+    const Finally unless_obtained{[&] { pages.refund(segment.start == Address{} ? length : 0_B); }};
+    segment.start = arena.source->allocate(length, arena.stream);
     if (segment.start == Address{}) throw Error{Code::out_of_memory, "the pool's own allocator refused ", length};
     hole = arena.add_extent(segment, addresses.next_serial()).first;
     arena.backed += length;
     pages.count_held(arena.small, length);
     journal.tell(Change::Kind::source_obtained, segment, arena);
   }
-  return place_at(arena, {.hole = hole, .offset = hole->offset}, pool.whole_segments ? hole->size : size, effort);
+  return place_at(arena, {.hole = hole, .offset = hole->offset}, whole ? hole->size : size, effort);
+}
+
+/// Segments that fitted no request would otherwise pile up.
+void HeapState::return_empty_segments(Arena& arena) {
+  std::vector<Extent*> empty;
+  for (Extent& extent : arena.extents()) {
+    if (extent.empty()) empty.push_back(&extent);
+  }
+  if (!empty.empty()) timelines.wait_for_device();
+  for (Extent* extent : empty) return_segment(*extent);
 }
 
 void HeapState::return_segment(Extent& extent) {
@@ -161,7 +181,7 @@ void HeapState::return_segment(Extent& extent) {
   arena.remove_extent(extent);
   arena.backed -= segment.size;
   pages.count_returned(arena.small, segment.size);
-  pools.at(arena.pool).source->free(segment);
+  arena.source->free(segment);
 }
 
 Span* HeapState::borrow(const Request& request, Bytes size) {
@@ -172,7 +192,7 @@ Span* HeapState::borrow(const Request& request, Bytes size) {
     for (Arena* arena : lane->second.arenas()) {
       const Spot spot = arena->find_spot(size, std::numeric_limits<std::size_t>::max());
       if (!spot || spot.new_pages != 0) continue;
-      const bool whole = arena->from_source && pool.whole_segments;
+      const bool whole = keeps_segments_whole(*arena);
       if (whole && !spot.hole->extent->empty()) continue;
       return place_at(*arena, spot, whole ? spot.hole->size : size, usual_effort());
     }
@@ -214,6 +234,10 @@ std::vector<Address> Heap::restore_pool(PoolId id, std::span<const Block> blocks
   // Other streams must be done with the blocks before any is freed, since there is no going back.
   const std::vector<Span*> present = blocks_of(heap, id);
   for (Span* span : present) {
+    if (span->leases != 0) {
+      throw Error{Code::wrong_state, "cannot restore a memory pool while another process maps its block at ",
+                  span->address(), ". The pool is unchanged. Share a copy of the tensor instead."};
+    }
     if (span->on_other_streams) heap.deferred.wait_for(*span);
   }
   std::vector<Address> freed;

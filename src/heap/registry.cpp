@@ -16,6 +16,7 @@ std::mutex opening;
 std::array<std::array<std::atomic<Heap*>, max_devices>, kinds> heaps{};
 std::array<Device, kinds * max_devices> order{};
 std::size_t open_count = 0;
+void (*opening_hook)(Device, Heap&) = nullptr;
 
 std::span<const Device> opened() { return {order.data(), open_count}; }
 
@@ -41,6 +42,8 @@ void guard_heaps_against_fork() {
   [[maybe_unused]] static const int once = pthread_atfork(lock_all, unlock_all, unlock_all);
 }
 
+void on_opening(void (*hook)(Device, Heap&)) { opening_hook = hook; }
+
 Heap* find_heap(Device device) noexcept {
   return in_range(device) ? entry(device).load(std::memory_order_acquire) : nullptr;
 }
@@ -59,7 +62,9 @@ Heap& open_heap(Device device) {
   }
   const std::scoped_lock lock{opening};
   if (Heap* const heap = find_heap(device)) return *heap;
-  auto* const heap = new Heap{host ? open_host_driver() : open_cuda_driver(device.index)};
+  auto made = std::make_unique<Heap>(host ? open_host_driver() : open_cuda_driver(device.index));
+  if (opening_hook != nullptr) opening_hook(device, *made);
+  Heap* const heap = made.release();
   order.at(open_count++) = device;
   entry(device).store(heap, std::memory_order_release);
   return *heap;

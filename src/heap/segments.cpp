@@ -24,7 +24,7 @@ void append_view(const Extent& extent, Address base, const Edges& edges, std::sp
                                                      .stream = arena.stream,
                                                      .pool = arena.pool,
                                                      .small = arena.small,
-                                                     .from_source = arena.from_source,
+                                                     .from_source = arena.source != nullptr,
                                                      .serial = extent.serial,
                                                      .parts = {}});
     Bytes at = start;
@@ -42,7 +42,7 @@ void append_view(const Extent& extent, Address base, const Edges& edges, std::sp
 void append_extent(Extent& extent, std::vector<Segment>& segments) {
   std::vector<Edges> edges(extent.views.size());
   std::vector<std::vector<const Span*>> blocks(extent.views.size());
-  if (extent.arena->from_source) mark(edges[0], 0_B, extent.size, 1);
+  if (extent.arena->source != nullptr) mark(edges[0], 0_B, extent.size, 1);
   for_each_mapped_site(extent, [&](Site site) {
     if (mapping_at(site).page->home == site)
       mark(edges[site.view], extent.page_size() * site.slot, extent.page_size(), 1);

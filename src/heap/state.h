@@ -40,6 +40,31 @@ struct Pool {
   bool whole_segments = false;
 };
 
+/// Gives a region for foreign consumers its segments.
+class SharerSource final : public SegmentSource {
+ public:
+  SharerSource(Driver& driver, Stats& stats, Memory kind) : driver_{&driver}, stats_{&stats}, kind_{kind} {}
+
+  Address allocate(Bytes size, Stream /*stream*/) override {
+    ++stats_->driver_calls;
+    return driver_->sharer().allocate(kind_, size);
+  }
+  void free(Range segment) override {
+    ++stats_->driver_calls;
+    driver_->sharer().free(kind_, segment);
+  }
+
+ private:
+  Driver* driver_;
+  Stats* stats_;
+  Memory kind_;
+};
+
+struct LeaseRecord {
+  Span* block;
+  std::string holder;
+};
+
 struct HeapState {
   explicit HeapState(std::unique_ptr<Driver> device);
 
@@ -50,6 +75,7 @@ struct HeapState {
   Span* place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause);
   Address hand_out(Span& block, Bytes requested) noexcept;
   void take_back(Span& block) noexcept;
+  void free_after_streams(Span& block) noexcept;
   void complete_free(Span& block) noexcept;
   void collect_deferred(bool wait);
   [[nodiscard]] Effort usual_effort() const { return timelines.capturing() ? Effort::quiet : Effort::usual; }
@@ -61,8 +87,10 @@ struct HeapState {
   // pools.cpp
   Pool& referenced_pool(PoolId id);
   Span* place_in_source(Arena& arena, Bytes size, Effort effort);
+  [[nodiscard]] bool keeps_segments_whole(const Arena& arena) const;
   Span* borrow(const Request& request, Bytes size);
   void return_segment(Extent& extent);
+  void return_empty_segments(Arena& arena);
 
   // trim.cpp
   /// Those that are empty and in no pool with references.
@@ -96,6 +124,10 @@ struct HeapState {
   BlockTable owned;
   DeferredFrees deferred;
   std::map<PoolId, Pool> pools;
+  SharerSource transferable{*driver, stats, Memory::transferable};
+  SharerSource plain{*driver, stats, Memory::plain};
+  std::map<LeaseId, LeaseRecord> leases;
+  std::uint64_t leases_made = 0;
   std::set<RegionId> paused_regions;
   std::map<LaneKey, Lane> lanes;
   std::pair<const LaneKey, Lane>* latest_lane = nullptr;

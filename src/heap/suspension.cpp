@@ -79,6 +79,15 @@ std::optional<std::pair<RegionId, SlotId>> Suspension::locate(Address address) c
 
 void Suspension::prepare_pause(RegionId region) {
   if (heap_->paused_regions.contains(region)) return;
+  std::set<std::string> holders;
+  for (const auto& [id, lease] : heap_->leases) {
+    if (lease.block->extent->arena->region == region) holders.insert(lease.holder);
+  }
+  if (!holders.empty()) {
+    std::string names;
+    for (const std::string& holder : holders) names += (names.empty() ? "" : ", ") + holder;
+    throw Error{Code::wrong_state, "its pages are mapped by ", names, ", whose tensors must be dropped first"};
+  }
   for_each_extent_in(*heap_, region, [](Extent& extent) {
     extent.paused_sites.clear();
     for_each_mapped_site(extent, [&](Site site) {
@@ -108,6 +117,7 @@ void Suspension::release_idle() noexcept {
   const auto release = [this] { heap_->pages.release_idle(); };
   if (!attempt(release)) attempt(release);
   heap_->pages.forget_peaks();
+  if (Budget* const budget = heap_->pages.budget()) budget->note_paused(heap_->stats.paused_bytes);
 }
 
 void Suspension::require_room(std::span<const RegionId> regions) const {
@@ -117,8 +127,14 @@ void Suspension::require_room(std::span<const RegionId> regions) const {
   }
   if (needed == 0_B) return;
   const Bytes idle = heap_->stats.idle_bytes;
-  const Bytes room = heap_->pages.room() + idle;
+  Bytes room = heap_->pages.room() + idle;
+  Budget* const budget = heap_->pages.budget();
+  if (needed > room && budget != nullptr && budget->ask_neighbours(needed - idle)) room = heap_->pages.room() + idle;
   if (needed <= room) return;
+  if (budget != nullptr && needed > budget->room() + idle) {
+    throw Error{Code::out_of_memory,
+                concat("it needs ", needed, " on ", heap_->driver->name(), ", but ", budget->refusal(needed - idle))};
+  }
   const std::optional<Bytes> limit = heap_->pages.limit;
   const bool limited = limit && Bytes{heap_->stats.held_bytes.all.current} - idle + needed > *limit;
   throw Error{Code::out_of_memory,
@@ -175,6 +191,7 @@ void Suspension::resume(RegionId region) noexcept {
     arena.paused = false;
   });
   heap_->pages.note_live();
+  if (Budget* const budget = heap_->pages.budget()) budget->note_paused(heap_->stats.paused_bytes);
 }
 
 }  // namespace pagewell

@@ -50,7 +50,7 @@ class Suspension {
   /// The region that `address` belongs to, and its place there (not rounded to a slot).
   [[nodiscard]] std::optional<std::pair<RegionId, SlotId>> locate(Address address) const;
 
-  /// Gets all that `pause` needs, so that it cannot fail.
+  /// Gets all that `pause` needs, so that it cannot fail. `Code::wrong_state` if a block is leased.
   void prepare_pause(RegionId region);
   /// Makes the region's pages idle.
   void pause(RegionId region) noexcept;

@@ -14,7 +14,7 @@ std::vector<Extent*> HeapState::unused_extents() {
 }
 
 void HeapState::remove_extent(Extent& extent) {
-  if (extent.arena->from_source) {
+  if (extent.arena->source != nullptr) {
     return_segment(extent);
     return;
   }

@@ -21,6 +21,13 @@ struct PoolId {
 /// Names a set of blocks that share pages with no others and can be paused. Zero is no region.
 enum class RegionId : std::uint32_t {};
 
+/// An id carries its region's kind of memory, so that a heap needs no table of regions.
+constexpr RegionId region_id(std::uint32_t number, Memory memory) {
+  return RegionId{number | std::uint32_t{raw(memory)} << 24U};
+}
+constexpr std::uint32_t number_of(RegionId id) { return raw(id) & 0xffffffU; }
+constexpr Memory memory_of(RegionId id) { return static_cast<Memory>(raw(id) >> 24U); }
+
 struct StreamRef {
   Stream handle{};
   /// Its owner may destroy it at any time, so the heap waits for the whole device rather than record events on it.
@@ -44,6 +51,17 @@ struct Block {
   PoolId pool{};
 
   friend bool operator==(const Block&, const Block&) = default;
+};
+
+enum class LeaseId : std::uint64_t {};
+
+/// The memory under a block that another process maps.
+struct Lease {
+  LeaseId id{};
+  Block block;
+  RegionId region{};
+  Range range{};                    // Whole pages, or the whole segment that the block was cut from.
+  std::vector<PageHandle> pages{};  // Of one size, tiling `range`. None for a segment.
 };
 
 /// Where a private pool gets memory, if not from the heap's pages. Called under the heap's lock.

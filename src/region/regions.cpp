@@ -118,13 +118,19 @@ const Region& Regions::define(const RegionSettings& settings) {
   bool paused = false;
   for (const Region& region : regions_) {
     if (region.settings == settings) return region;
-    if (region.settings.tag == settings.tag) paused = region.paused;
+    if (region.settings.tag != settings.tag) continue;
+    if (region.settings.memory != settings.memory) {
+      throw Error{Code::invalid_argument, concat("region ", in_quotes(settings.tag),
+                                                 " already has another kind of memory. Give each kind its own tag.")};
+    }
+    paused = region.paused;
   }
   if (regions_.size() == most_regions) {
     throw Error{Code::invalid_argument, "cannot create region ",    in_quotes(settings.tag), ": a process can have ",
                 most_regions,           ". Use earlier tags again."};
   }
-  Region& region = regions_.emplace_back(RegionId{static_cast<std::uint32_t>(regions_.size() + 1)}, settings);
+  Region& region =
+      regions_.emplace_back(region_id(static_cast<std::uint32_t>(regions_.size() + 1), settings.memory), settings);
   region.paused = paused;
   return region;
 }
@@ -149,7 +155,15 @@ std::vector<Region*> Regions::select(std::span<const std::string> tags, bool pau
   std::vector<Region*> selected;
   for (Region& region : regions_) {
     const bool named = tags.empty() || std::ranges::find(tags, region.settings.tag) != tags.end();
-    if (named && region.paused == paused) selected.push_back(&region);
+    if (!named || region.paused != paused) continue;
+    if (region.settings.memory == Memory::paged) {
+      selected.push_back(&region);
+    } else if (!tags.empty()) {
+      throw Error{
+          Code::invalid_argument,
+          concat("cannot pause ", in_quotes(region.settings.tag), ": its memory is for network cards and other ",
+                 "programs, which may have mapped it. Nothing was changed. Free its tensors and trim instead.")};
+    }
   }
   return selected;
 }
@@ -282,7 +296,7 @@ std::map<std::string, TagStats> Regions::stats(Heap* heap) const {
   for (const Region& region : regions_) tags[region.settings.tag].paused = region.paused;
   if (heap == nullptr) return tags;
   for (const auto& [id, region] : heap->region_stats()) {
-    TagStats& tag = tags[regions_.at(raw(id) - 1).settings.tag];
+    TagStats& tag = tags[regions_.at(number_of(id) - 1).settings.tag];
     tag.live_bytes += region.live_bytes;
     tag.held_bytes += region.held_bytes;
     tag.paused_bytes += region.paused_bytes;
@@ -300,7 +314,7 @@ std::map<std::string, TagStats> Regions::stats(Heap* heap) const {
 const Region* Regions::region_at(Heap& heap, Address address) const {
   const std::scoped_lock lock{mutex_};
   const auto place = Suspension{heap}.locate(address);
-  return place && place->first != RegionId{} ? &regions_.at(raw(place->first) - 1) : nullptr;
+  return place && place->first != RegionId{} ? &regions_.at(number_of(place->first) - 1) : nullptr;
 }
 
 std::optional<HostView> Regions::view_backup(Heap& heap, Range range) {

@@ -23,7 +23,8 @@ enum class Keep : std::uint8_t { nothing, host, disk };
 struct RegionSettings {
   std::string tag;
   Keep keep = Keep::host;
-  bool retain = false;  // Keep the backup after a resume, so that the next pause copies only what changed.
+  bool retain = false;            // Keep the backup after a resume, so that the next pause copies only what changed.
+  Memory memory = Memory::paged;  // Others cannot be paused: there is no telling who has mapped them.
 
   friend bool operator==(const RegionSettings&, const RegionSettings&) = default;
 };
@@ -59,8 +60,8 @@ class Regions {
   /// In the order of their first definition.
   [[nodiscard]] std::vector<std::string> tags() const;
 
-  // No tags means all. Both are all or nothing, and skip tags that are already as asked. `retain` overrides the
-  // regions' own setting.
+  // No tags means all that can be paused. Both are all or nothing, and skip tags that are already as asked. `retain`
+  // overrides the regions' own setting.
 
   void pause(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
   void resume(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
