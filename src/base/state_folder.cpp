@@ -1,0 +1,72 @@
+#include "base/state_folder.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace pagewell {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string named_folder() {
+  const char* const name = std::getenv("PAGEWELL_STATE_DIR");  // NOLINT(concurrency-mt-unsafe)
+  return name != nullptr ? name : "";
+}
+
+Error unusable(const fs::path& folder, const std::string& reason) {
+  return Error{Code::storage, concat("cannot use the state folder ", in_quotes(folder.native()), ": ", reason,
+                                     ". Set PAGEWELL_STATE_DIR to a writable folder on a local file system.")};
+}
+
+std::string last_failure() { return std::generic_category().message(errno); }
+
+void require_private(const fs::path& folder, const struct stat& status) {
+  struct stat parent{};
+  if (stat(folder.parent_path().c_str(), &parent) != 0) throw unusable(folder, last_failure());
+  if (S_ISLNK(status.st_mode)) throw unusable(folder, "it is a symbolic link, which somebody else may have made");
+  if (status.st_uid != geteuid()) throw unusable(folder, concat("it belongs to another user, uid ", status.st_uid));
+  if (S_ISDIR(status.st_mode) && (status.st_mode & 077U) != 0) {
+    throw unusable(folder, "other users have access to it, which `chmod 700` would end");
+  }
+  if ((parent.st_mode & 022U) != 0 && (parent.st_mode & S_ISVTX) == 0) {
+    throw unusable(folder, "other users could replace it, since the folder around it is writable and not sticky");
+  }
+}
+
+}  // namespace
+
+bool state_folder_is_named() { return !named_folder().empty(); }
+
+std::string state_folder(Access access, const std::string& default_parent) {
+  const bool named = state_folder_is_named();
+  std::error_code failure;
+  fs::path folder =
+      named ? fs::absolute(named_folder(), failure) : fs::path{default_parent} / concat("pagewell-", geteuid());
+  if (failure) throw unusable(named_folder(), failure.message());
+  if (!folder.has_filename()) folder = folder.parent_path();
+
+  if (access == Access::write) {
+    if (named) fs::create_directories(folder.parent_path(), failure);  // If this fails, `mkdir` says why.
+    if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) throw unusable(folder, last_failure());
+  }
+  struct stat status{};
+  if (fstatat(AT_FDCWD, folder.c_str(), &status, named ? 0 : AT_SYMLINK_NOFOLLOW) != 0) {
+    if (access == Access::read && errno == ENOENT) return folder;
+    throw unusable(folder, last_failure());
+  }
+  if (!named) require_private(folder, status);
+  if (!S_ISDIR(status.st_mode)) throw unusable(folder, "it is not a folder");
+  if (access == Access::write && faccessat(AT_FDCWD, folder.c_str(), W_OK | X_OK, AT_EACCESS) != 0) {
+    throw unusable(folder, concat("it is read-only (", last_failure(), ")"));
+  }
+  return folder;
+}
+
+}  // namespace pagewell
