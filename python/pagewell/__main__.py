@@ -5,21 +5,27 @@ from pathlib import Path
 
 
 def main() -> None:
-    # Importing typer would take most of what `run` may add to a start-up, so its two plain forms go round it.
+    # Importing typer would take most of what `run` may add to a start-up, so its plain forms go round it.
     # Every other form, mistakes included, means the same and is typer's to parse.
-    match sys.argv[1:]:
-        case ["run", "--", program, *arguments]:
-            report = None
-        case ["run", "--report", file, "--", program, *arguments]:
-            report = Path(file)
-        case _:
-            from pagewell._cli import app
+    report, budget, replace = None, None, []
+    rest = sys.argv[2:] if sys.argv[1:2] == ["run"] else []
+    while True:
+        match rest:
+            case ["--report", file, *rest]:
+                report = Path(file)
+            case ["--budget", text, *rest]:
+                budget = text
+            case ["--replace", names, *rest]:
+                replace.append(names)
+            case ["--", program, *arguments]:
+                from pagewell._run import run
 
-            app(prog_name="pagewell")
-            return
-    from pagewell._run import run
+                run([program, *arguments], report, replace, budget)
+            case _:
+                from pagewell._cli import app
 
-    run([program, *arguments], report)
+                app(prog_name="pagewell")
+                return
 
 
 if __name__ == "__main__":

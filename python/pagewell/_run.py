@@ -7,10 +7,11 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pagewell import _report
+from pagewell import _replace, _report
 from pagewell._run_child import Child, exit_as
 from pagewell._run_watch import Family
 
@@ -18,6 +19,7 @@ from pagewell._run_watch import Family
 _FAILED = 125
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
+_USAGE = 2
 
 _LOOK_SECONDS = 0.2
 _GRACE_SECONDS = 2.0  # For a process that could not install the heap to end by itself.
@@ -67,20 +69,33 @@ class _ReportFile:
         return _RunError(f"cannot write the report to '{self._path}': {error.strerror}. Give --report another path.")
 
 
-def run(command: list[str], report_path: Path | None) -> NoReturn:
+def run(
+    command: list[str], report_path: Path | None, replace: Sequence[str] = (), budget: str | None = None
+) -> NoReturn:
     try:
-        status = _run(command, _ReportFile(report_path) if report_path else None)
+        status = _run(command, _settings(replace, budget), _ReportFile(report_path) if report_path else None)
     except _RunError as error:
         _say(str(error))
         status = error.status
     exit_as(status)
 
 
-def _run(command: list[str], report_file: _ReportFile | None) -> int:
+def _settings(replace: Sequence[str], budget: str | None) -> dict[str, str]:
+    """The options, as the variables that carry them to the command's processes."""
+    settings = {} if budget is None else {"PAGEWELL_BUDGET": budget}
+    try:
+        if pairs := _replace.pairs(replace):
+            settings["PAGEWELL_RUN_REPLACE"] = _before(" ".join(pairs), "PAGEWELL_RUN_REPLACE", " ")
+    except ValueError as error:
+        raise _RunError(str(error), _USAGE) from None
+    return settings
+
+
+def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile | None) -> int:
     with tempfile.TemporaryDirectory(prefix="pagewell-run-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         try:
-            child = Child(command, _environment(folder))
+            child = Child(command, _environment(folder) | settings)
         except OSError as error:
             if report_file:
                 report_file.abandon()
@@ -97,17 +112,17 @@ def _run(command: list[str], report_file: _ReportFile | None) -> int:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """All that the command's processes learn from us. `_boot/sitecustomize.py` acts on it."""
+    """How the command's processes find us. `_boot/sitecustomize.py` acts on it."""
     boot = str(Path(__file__).absolute().with_name("_boot"))
-
-    def before(value: str, variable: str, separator: str) -> str:
-        return separator.join(filter(None, [value, os.environ.get(variable)]))
-
     return os.environ | {
-        "PYTHONPATH": before(boot, "PYTHONPATH", os.pathsep),
+        "PYTHONPATH": _before(boot, "PYTHONPATH", os.pathsep),
         "PAGEWELL_RUN_BOOT": boot,
-        "PAGEWELL_RUN_FOLDERS": before(str(folder), "PAGEWELL_RUN_FOLDERS", "\n"),
+        "PAGEWELL_RUN_FOLDERS": _before(str(folder), "PAGEWELL_RUN_FOLDERS", "\n"),
     }
+
+
+def _before(value: str, variable: str, separator: str) -> str:
+    return separator.join(filter(None, [value, os.environ.get(variable)]))
 
 
 def _start_error(program: str, error: OSError) -> _RunError:

@@ -2,6 +2,8 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "heap/registry.h"
+#include "region/current.h"
+#include "region/margin.h"
 #include "torch/entry.h"
 
 namespace pagewell::pytorch {
@@ -22,7 +24,8 @@ class CpuAllocator final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     void* pointer = nullptr;
     try {
-      pointer = to_pointer(heap->allocate({.size = Bytes{size}}));
+      if (size != 0)
+        pointer = to_pointer(allocate_heeding_margin(*heap, {.size = Bytes{size}, .region = region_for_request()}));
     } catch (const Error& error) {
       if (error.code() != Code::out_of_memory) throw;
       c10::profiledCPUMemoryReporter().OutOfMemory(size);

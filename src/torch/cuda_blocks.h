@@ -5,6 +5,8 @@
 
 #include <cstdio>
 
+#include "region/current.h"
+#include "region/margin.h"
 #include "torch/gpu.h"
 
 namespace pagewell::pytorch {
@@ -26,7 +28,7 @@ class CudaBlocks : public NewestInterface {
     if (size == 0) return owning(nullptr, gpu);
     const ContextScope context{native::RecordContext::STATE};
     const StreamRef stream = to_stream_ref(c10::cuda::getCurrentCUDAStream(gpu.index));
-    const Request request{Bytes{size}, stream, gpu.routes.pool_for(gpu.heap(), stream.handle)};
+    const Request request{Bytes{size}, stream, gpu.routes.pool_for(gpu.heap(), stream.handle), region_for_request()};
     return owning(announce(gpu, gpu.heap().allocate_at(request, to_address(address))), gpu);
   }
 
@@ -113,11 +115,11 @@ class CudaBlocks : public NewestInterface {
     }
     const ContextScope context{native::RecordContext::STATE};
     Heap& heap = gpu.heap();
-    const Request request{size, stream, gpu.routes.pool_for(heap, stream.handle)};
+    const Request request{size, stream, gpu.routes.pool_for(heap, stream.handle), region_for_request()};
     Address address{};
     for (bool first_try = true; address == Address{}; first_try = false) {
       try {
-        address = heap.allocate(request);
+        address = allocate_heeding_margin(heap, request);
       } catch (const Error& error) {
         if (error.code() != Code::out_of_memory) throw;
         if (!first_try || !run_free_memory_callbacks()) fail(gpu, request, error);

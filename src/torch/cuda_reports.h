@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "region/regions.h"
 #include "torch/cuda_pools.h"
 
 namespace pagewell::pytorch {
@@ -48,8 +49,12 @@ class CudaReports : public CudaPools {
       });
     }
     result.config_metadata = allocator_settings();
-    const std::lock_guard lock{annotations_mutex_};
-    if (include_traces) result.external_annotations = annotations_.copy();
+    if (!include_traces) return result;
+    {
+      const std::lock_guard lock{annotations_mutex_};
+      result.external_annotations = annotations_.copy();
+    }
+    for (const Gpu* gpu : gpus()) describe_regions(*gpu, result.external_annotations);
     return result;
   }
 
@@ -117,6 +122,22 @@ class CudaReports : public CudaPools {
   std::string getUserMetadata() final { return Labels::own().metadata; }
 
  private:
+  /// Paused blocks are in no segment, and annotations are the one part of a snapshot that takes new keys.
+  static void describe_regions(const Gpu& gpu, std::vector<AnnotationEntry>& annotations) {
+    for (const auto& [tag, now] : process_regions().stats(gpu.heap_if_open())) {
+      if (now.live_bytes + now.held_bytes + now.paused_bytes == 0_B) continue;
+      AnnotationEntry& entry = annotations.emplace_back(gpu.index, 0);
+      entry.time_.t_ = microseconds_now();
+      entry.metadata_ = {{"name", "pagewell.region"},
+                         {"stage", now.paused ? "PAUSED" : "RESIDENT"},
+                         {"tag", tag},
+                         {"live_bytes", std::to_string(raw(now.live_bytes))},
+                         {"held_bytes", std::to_string(raw(now.held_bytes))},
+                         {"paused_bytes", std::to_string(raw(now.paused_bytes))},
+                         {"backup_bytes", std::to_string(raw(now.backup_bytes))}};
+    }
+  }
+
   std::atomic<bool> recording_{false};
   std::mutex annotations_mutex_;
   Ring<AnnotationEntry> annotations_;

@@ -135,11 +135,17 @@ class History final : public Observer {
     return found == contexts_.end() ? nullptr : found->second;
   }
 
-  /// The stack to show for `change`. A free with no stack of its own shows its allocation's.
+  /// The stack to show for `change`. A free with no stack of its own shows its allocation's, and a paused block keeps
+  /// that for its return.
   Context context(const Change& change) {
-    Context now = ContextScope::current();
     const Address address = change.range.start;
-    if (change.kind == Change::Kind::allocated && enabled_ && now) contexts_[address] = now;
+    const bool of_pages = change.kind == Change::Kind::mapped || change.kind == Change::Kind::unmapped;
+    if (change.by_pause && !of_pages) return find_context(address);
+    Context now = ContextScope::current();
+    if (change.kind == Change::Kind::allocated && enabled_) {
+      contexts_.erase(address);  // That of a block which was freed while paused.
+      if (now) contexts_.emplace(address, now);
+    }
     const bool completed = change.kind == Change::Kind::free_completed;
     if (!now && (completed || change.kind == Change::Kind::free_requested)) now = find_context(address);
     if (completed) contexts_.erase(address);
@@ -176,7 +182,7 @@ class History final : public Observer {
   std::vector<std::string> skipped_;
   Ring<native::TraceEntry> trace_;
   std::vector<native::AllocatorTraceTracker> trackers_;
-  std::unordered_map<Address, Context> contexts_;  // Of live blocks.
+  std::unordered_map<Address, Context> contexts_;  // Of live blocks, paused ones too.
 };
 
 }  // namespace pagewell::pytorch

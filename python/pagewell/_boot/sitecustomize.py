@@ -1,7 +1,8 @@
-"""Installs the heap as soon as `import torch` completes. `pagewell run` has Python load this file at start-up.
+"""Installs the heap as soon as `import torch` completes, and redirects the imports that `--replace` names.
 
-It runs in every Python process of the command, in any environment, with or without pagewell. So it imports next to
-nothing until the program asks for PyTorch, and keeps to what Python 3.7 understands.
+`pagewell run` has Python load this file at start-up. It runs in every Python process of the command, in any
+environment, with or without pagewell. So it imports next to nothing until the program asks for PyTorch, and keeps to
+what Python 3.7 understands.
 
 Its folder stays on `sys.path`, from which PyTorch and others build their children's PYTHONPATH.
 """
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # One folder for each `pagewell run` above this process. Read now, since the program may clear its environment.
 FOLDERS = os.environ.get("PAGEWELL_RUN_FOLDERS", "").splitlines()
+# For each module that is replaced, the one that stands in for it.
+REPLACED = dict(pair.split("=") for pair in os.environ.get("PAGEWELL_RUN_REPLACE", "").split())
 
 
 def fail(reason: str) -> NoReturn:
@@ -47,6 +50,8 @@ def install() -> None:
 
         pagewell.install()
         _run_record.start(FOLDERS)
+        if "torch_memory_saver" in REPLACED and "TMS_INIT_ENABLE" in os.environ:
+            __import__(REPLACED["torch_memory_saver"])  # The variable covers tensors made before its own import.
     except Exception as error:
         fail(str(error) or repr(error))
 
@@ -89,6 +94,42 @@ class Finder:
         return spec
 
 
+class AliasLoader:
+    """Makes a name stand for one of pagewell's modules: the same object, so that the two names share their state."""
+
+    def __init__(self, ours: str) -> None:
+        self._ours = ours
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        load_pagewell()
+        __import__(self._ours)
+        sys.modules[module.__name__] = sys.modules[self._ours]
+
+
+class Replacer:
+    """Finds the replaced modules and their submodules, and empty packages around them where none is installed."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        for theirs, ours in REPLACED.items():
+            if name == theirs or name.startswith(f"{theirs}."):
+                from importlib.util import find_spec
+
+                alias = ours + name[len(theirs) :]
+                if name != theirs and find_spec(alias) is None:
+                    return None
+                return ModuleSpec(name, AliasLoader(alias), origin=alias)  # type: ignore[arg-type]
+        if not any(theirs.startswith(f"{name}.") for theirs in REPLACED):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return spec
+        return ModuleSpec(name, None, is_package=True)
+
+
 def run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     later = sys.path[sys.path.index(here) :] if here in sys.path else sys.path
@@ -100,6 +141,8 @@ def run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+if REPLACED:
+    sys.meta_path.insert(0, Replacer())
 if "torch" in sys.modules:  # A .pth file has imported it.
     load_pagewell()
     install()

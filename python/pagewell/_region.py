@@ -1,0 +1,65 @@
+"""Regions: tagged memory that can leave the device and return to the same addresses."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+from pagewell import _api
+from pagewell._core import region as _regions
+
+_KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.Keep.nothing}
+
+
+@contextlib.contextmanager
+def region(tag: str | None, keep: Literal["host", "disk"] | None = "host", retain: bool = False) -> Iterator[None]:
+    """Put what this thread allocates in the block under `tag`. Blocks nest, and the tag None means no region.
+
+    `keep` says where the contents wait during a pause: None discards them, and they return zeroed. With `retain` the
+    backup stays after a resume, so that the next pause copies only the pages that changed.
+
+    Other threads are not covered, and on a GPU autograd runs the backward pass on threads of its own. It calls
+    `install()` if nothing has yet.
+    """
+    if not isinstance(keep, str | None) or keep not in _KEEP:
+        raise ValueError(
+            f"keep={keep!r} is not a place for a region's contents. Use 'host', 'disk', or None to discard."
+        )
+    chosen = None
+    if tag is not None:
+        checked(tag)
+        require_heap()
+        chosen = _regions.define(tag, _KEEP[keep], bool(retain))
+    outer = _regions.choose(chosen)
+    try:
+        yield
+    finally:
+        outer.restore()
+
+
+def pause(*tags: str) -> None:
+    """Give the memory of these tags, or of all, back to every device. Their tensors must not be used until `resume`.
+
+    It waits for queued GPU work. If it raises, nothing is paused: MemoryError or OSError means no room for the backup.
+    """
+    _regions.pause([checked(tag) for tag in tags])
+
+
+def resume(*tags: str) -> None:
+    """Put memory back at the same addresses for these tags, or for all, with the contents that they keep.
+
+    If it raises, nothing is resumed: MemoryError means that they do not fit, and OSError that a backup is unreadable.
+    """
+    _regions.resume([checked(tag) for tag in tags])
+
+
+def checked(tag: object) -> str:
+    if not isinstance(tag, str):
+        raise TypeError(f"a tag is a string, not {type(tag).__name__}. Give each tag as an argument of its own.")
+    tag.encode()  # A lone surrogate gets a clearer error here than in the bindings.
+    return tag
+
+
+def require_heap() -> None:
+    """On PyTorch's own allocator a region would stay empty, and pausing it would silently free nothing."""
+    if not _api._installed:
+        _api.install()
