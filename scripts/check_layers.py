@@ -12,7 +12,7 @@ from pathlib import Path
 CPP_LAYERS = [
     ["python/bindings"],
     ["src/torch"],
-    ["src/capi"],
+    ["src/capi", "src/npu"],
     ["src/ep"],
     ["src/share", "src/ledger"],
     ["src/region"],

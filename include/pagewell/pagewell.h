@@ -1,8 +1,8 @@
 /* pagewell's C interface. docs/c-api.md has an example.
  *
  * Any thread may call any function. A call that fails has lost nothing, and pagewell_last_error says what to do.
- * A stream is a cudaStream_t or CUstream that is not being captured. NULL is the legacy default stream, and the only
- * stream of the CPU.
+ * A stream is a cudaStream_t, CUstream or aclrtStream that is not being captured. NULL is the (legacy) default stream,
+ * and the only stream of the CPU.
  */
 #ifndef PAGEWELL_PAGEWELL_H
 #define PAGEWELL_PAGEWELL_H
@@ -30,11 +30,11 @@ enum {
   PAGEWELL_TIMED_OUT = 9      /* Another process did not answer or make room in time. */
 };
 
-enum { PAGEWELL_CPU = 0, PAGEWELL_CUDA = 1 };
+enum { PAGEWELL_CPU = 0, PAGEWELL_CUDA = 1, PAGEWELL_ASCEND = 2 };
 
 typedef struct pagewell_device {
-  int32_t kind;  /* PAGEWELL_CPU or PAGEWELL_CUDA. */
-  int32_t index; /* CUDA's device number. Zero for the CPU. */
+  int32_t kind;  /* PAGEWELL_CPU, PAGEWELL_CUDA or PAGEWELL_ASCEND. */
+  int32_t index; /* The vendor's device number. Zero for the CPU. */
 } pagewell_device;
 
 /* Later versions may add fields at the end. */

@@ -6,14 +6,14 @@
 
 namespace pagewell::bindings {
 
-/// PyTorch's name for the kind.
-inline const char* name_of(DeviceKind kind) { return kind == DeviceKind::host ? "cpu" : "cuda"; }
-
 inline Device device_named(const std::string& kind, int index) {
   if (kind == "cpu" && index == 0) return {DeviceKind::host, 0};
-  if (kind == "cuda" && index >= 0 && index < max_devices) return {DeviceKind::cuda, index};
-  throw Error{Code::invalid_argument, concat("there is no device '", kind, ":", index,
-                                             "'. Use 'cpu', or 'cuda:N' with N from 0 to ", max_devices - 1, ".")};
+  for (const DeviceKind known : {DeviceKind::cuda, DeviceKind::ascend}) {
+    if (kind == name_of(known) && index >= 0 && index < max_devices) return {known, index};
+  }
+  throw Error{Code::invalid_argument,
+              concat("there is no device '", kind, ":", index, "'. Use 'cpu', or 'cuda:N' or 'npu:N' with N from 0 to ",
+                     max_devices - 1, ".")};
 }
 
 }  // namespace pagewell::bindings

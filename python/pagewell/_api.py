@@ -12,6 +12,7 @@ from pagewell import _core
 if TYPE_CHECKING:
     import torch
 
+_ACCELERATORS = ("cuda", "npu")
 _MAX_DEVICES = 128
 
 _installed: set[str] = set()
@@ -36,9 +37,9 @@ class Stats:
 
 
 def install(device: str | int | torch.device | None = None) -> None:
-    """Make the heap PyTorch's allocator for "cuda" (every GPU) or "cpu". None means "cuda" if there is a GPU.
+    """Make the heap PyTorch's allocator for "cuda" or "npu" (every such device), or "cpu". None picks for you.
 
-    Call it before the first use of CUDA. It initialises no device, and calling it again is harmless.
+    Call it before the first use of the device. It initialises no device, and calling it again is harmless.
     Raises RuntimeError if the heap cannot be installed, and PyTorch's allocator then stays.
     """
     kind = None if device is None else _parse(device)[0]
@@ -53,11 +54,11 @@ def install(device: str | int | torch.device | None = None) -> None:
 def stats(device: str | int | torch.device | None = None) -> Stats:
     """Describe a device's heap: all zeroes if it is unused. None means the current GPU if installed, else the CPU."""
     if device is None:
-        device = "cuda" if "cuda" in _installed else "cpu"
+        device = next((kind for kind in _ACCELERATORS if kind in _installed), "cpu")
     kind, index = _parse(device)
     if index is None:
-        cuda = sys.modules.get("torch.cuda")
-        index = cuda.current_device() if kind == "cuda" and cuda and cuda.is_initialized() else 0
+        runtime = getattr(sys.modules.get("torch"), kind, None)
+        index = runtime.current_device() if runtime and runtime.is_initialized() else 0
     values = _core.stats(kind, index)
     return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
 
@@ -72,8 +73,10 @@ def _parse(device: object) -> tuple[str, int | None]:
     text = f"cuda:{device}" if type(device) is int else str(device)
     if text in ("cpu", "cpu:0"):
         return "cpu", 0
-    if text == "cuda":
-        return "cuda", None
-    if (match := re.fullmatch(r"cuda:([0-9]{1,3})", text)) and int(match[1]) < _MAX_DEVICES:
-        return "cuda", int(match[1])
-    raise ValueError(f"pagewell has no heap for device {device!r}. Use 'cpu', 'cuda', or 'cuda:0' to 'cuda:127'.")
+    if text in _ACCELERATORS:
+        return text, None
+    if (match := re.fullmatch(r"(cuda|npu):([0-9]{1,3})", text)) and int(match[2]) < _MAX_DEVICES:
+        return match[1], int(match[2])
+    raise ValueError(
+        f"pagewell has no heap for device {device!r}. Use 'cpu', 'cuda', or 'cuda:0' to 'cuda:127', and 'npu' likewise."
+    )

@@ -12,12 +12,14 @@ constexpr Stream per_thread_stream{2};
 
 Device checked_device(pagewell_device device) {
   if (device.kind == PAGEWELL_CPU && device.index == 0) return {DeviceKind::host, 0};
-  if (device.kind == PAGEWELL_CUDA && device.index >= 0 && device.index < max_devices) {
-    return {DeviceKind::cuda, device.index};
+  if ((device.kind == PAGEWELL_CUDA || device.kind == PAGEWELL_ASCEND) && device.index >= 0 &&
+      device.index < max_devices) {
+    return {device.kind == PAGEWELL_CUDA ? DeviceKind::cuda : DeviceKind::ascend, device.index};
   }
   throw Error{Code::invalid_argument,
               concat("there is no device of kind ", device.kind, " and index ", device.index,
-                     ". Use {PAGEWELL_CPU, 0}, or {PAGEWELL_CUDA, N} with N from 0 to ", max_devices - 1, ".")};
+                     ". Use {PAGEWELL_CPU, 0}, or {PAGEWELL_CUDA, N} or {PAGEWELL_ASCEND, N} with N from 0 to ",
+                     max_devices - 1, ".")};
 }
 
 StreamRef checked_stream(Device device, const void* handle) {
@@ -36,7 +38,7 @@ StreamRef checked_stream(Device device, const void* handle) {
 Error no_such_block(Device device, const void* pointer) {
   return Error{Code::invalid_argument,
                concat("no live block starts at ", to_address(pointer), " on ",
-                      device.kind == DeviceKind::host ? "cpu" : concat("cuda:", device.index),
+                      device.kind == DeviceKind::host ? "cpu" : concat(name_of(device.kind), ":", device.index),
                       ": it was freed already, or did not come from this device's heap. Nothing has changed. Pass the "
                       "pointer that pagewell_allocate gave, with the same device, and free it once.")};
 }

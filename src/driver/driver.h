@@ -30,6 +30,9 @@ struct Capabilities {
   bool aliasing;              // One page may have several mappings at once.
   bool asynchronous;          // Streams queue work. If not, every event has always finished.
   bool overcommits;           // Pages cost nothing until written, so their sum may pass the device's total.
+  Bytes padding{};            // Kernels may touch this much past what was asked for.
+
+  [[nodiscard]] constexpr Bytes block_size(Bytes requested) const { return round_up(requested + padding, alignment); }
 };
 
 class Driver {

@@ -1,6 +1,7 @@
 // The drivers that pagewell ships. Nothing touches a device until one is opened.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 
@@ -8,7 +9,11 @@
 
 namespace pagewell {
 
-enum class DeviceKind : std::uint8_t { host, cuda };
+enum class DeviceKind : std::uint8_t { host, cuda, ascend };
+
+/// PyTorch's names for the kinds, in their order.
+inline constexpr std::array kind_names{"cpu", "cuda", "npu"};
+constexpr const char* name_of(DeviceKind kind) { return kind_names.at(raw(kind)); }
 
 struct Device {
   DeviceKind kind = DeviceKind::host;
@@ -23,6 +28,9 @@ std::unique_ptr<Driver> open_host_driver();
 /// Loads `libcuda.so.1` and retains the device's primary context. `Code::unavailable` if either is missing.
 std::unique_ptr<Driver> open_cuda_driver(int index);
 
+/// Loads Ascend's ACL library and keeps the device's default context. `Code::unavailable` if either is missing.
+std::unique_ptr<Driver> open_ascend_driver(int index);
+
 /// A device with no memory behind its addresses and no work in its streams.
 std::unique_ptr<Driver> open_simulated_driver(Capabilities capabilities, Bytes total);
 
@@ -34,5 +42,15 @@ inline constexpr Capabilities cuda_capabilities{.alignment = 512_B,
                                                 .aliasing = true,
                                                 .asynchronous = true,
                                                 .overcommits = false};
+
+/// ACL reserves at most 128 GiB a call, of which alignment takes a page.
+inline constexpr Capabilities ascend_capabilities{.alignment = 512_B,
+                                                  .small_page = 2_MiB,
+                                                  .large_page = 32_MiB,
+                                                  .largest_reservation = 128_GiB - 32_MiB,
+                                                  .aliasing = false,
+                                                  .asynchronous = true,
+                                                  .overcommits = false,
+                                                  .padding = 32_B};
 
 }  // namespace pagewell

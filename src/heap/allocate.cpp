@@ -28,7 +28,7 @@ Address Heap::allocate(const Request& request) {
   if (heap.deferred.any()) [[unlikely]] {
     heap.collect_deferred(false);
   }
-  const Bytes size = round_up(request.size, heap.capabilities.alignment);
+  const Bytes size = heap.capabilities.block_size(request.size);
   Lane& lane = heap.lane_for(request);
   heap.owned.prepare();
   Span* block = nullptr;

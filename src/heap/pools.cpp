@@ -267,7 +267,7 @@ Address Heap::allocate_at(const Request& request, Address address) {
   heap.collect_deferred(false);
   const Bytes alignment = heap.capabilities.alignment;
   if (request.size <= heap.device_total) {
-    const Bytes size = round_up(request.size, alignment);
+    const Bytes size = heap.capabilities.block_size(request.size);
     for (Arena* arena : heap.lane_for(request).arenas()) {
       const Location at = locate(*arena, {.start = address, .size = size});
       if (at.extent == nullptr || at.offset % alignment != 0_B) continue;

@@ -9,7 +9,7 @@
 namespace pagewell {
 namespace {
 
-constexpr std::size_t kinds = 2;
+constexpr std::size_t kinds = kind_names.size();
 
 // All trivially destructible, so that they still work while the process exits.
 std::mutex opening;
@@ -36,6 +36,11 @@ bool in_range(Device device) { return device.index >= 0 && device.index < max_de
 
 std::atomic<Heap*>& entry(Device device) { return heaps[raw(device.kind)][static_cast<std::size_t>(device.index)]; }
 
+std::unique_ptr<Driver> open_driver(Device device) {
+  if (device.kind == DeviceKind::host) return open_host_driver();
+  return device.kind == DeviceKind::cuda ? open_cuda_driver(device.index) : open_ascend_driver(device.index);
+}
+
 }  // namespace
 
 void guard_heaps_against_fork() {
@@ -54,7 +59,7 @@ Heap& open_heap(Device device) {
   if (!in_range(device) || (host && device.index != 0)) {
     throw Error{Code::unavailable,
                 "there is no ",
-                host ? "cpu" : "cuda",
+                name_of(device.kind),
                 " device number ",
                 device.index,
                 ". Use ",
@@ -62,7 +67,7 @@ Heap& open_heap(Device device) {
   }
   const std::scoped_lock lock{opening};
   if (Heap* const heap = find_heap(device)) return *heap;
-  auto made = std::make_unique<Heap>(host ? open_host_driver() : open_cuda_driver(device.index));
+  auto made = std::make_unique<Heap>(open_driver(device));
   if (opening_hook != nullptr) opening_hook(device, *made);
   Heap* const heap = made.release();
   order.at(open_count++) = device;
