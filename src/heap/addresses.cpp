@@ -1,5 +1,7 @@
 #include "heap/addresses.h"
 
+#include <limits>
+
 #include "base/error.h"
 
 namespace pagewell {
@@ -33,6 +35,9 @@ Extent& Addresses::add_extent(Arena& arena, Bytes size) {
 }
 
 std::uint32_t Addresses::add_view(Extent& extent) {
+  if (extent.views.size() > std::numeric_limits<decltype(Span::view)>::max()) {
+    throw Error{Code::out_of_memory, "the heap has no addresses left for this stream"};
+  }
   extent.views.reserve(extent.views.size() + 1);
   View view{.mappings = std::vector<Mapping>(extent.slots.size())};
   view.base = reserve(extent.size);

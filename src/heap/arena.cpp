@@ -1,6 +1,7 @@
 #include "heap/arena.h"
 
 #include <bit>
+#include <ranges>
 #include <utility>
 
 namespace pagewell {
@@ -41,7 +42,11 @@ Spot Arena::find_spot(Bytes size, std::size_t candidates) const {
 }
 
 void Arena::prepare() {
-  while (spare_spans_ == nullptr || spare_spans_->after == nullptr) recycle(&spans_.emplace_back());
+  if (spare_spans_ != nullptr && spare_spans_->after != nullptr) [[likely]] {
+    return;
+  }
+  const std::size_t count = std::size_t{16} << std::min<std::size_t>(spans_.size(), 10);
+  for (Span& span : spans_.emplace_back(count) | std::views::reverse) recycle(&span);
 }
 
 Span* Arena::carve(Span* hole, Bytes offset, Bytes size) noexcept {
@@ -74,7 +79,7 @@ void Arena::dissolve(Span* block) noexcept {
 
 Extent& Arena::add_extent(Range range, std::uint32_t serial) {
   prepare();
-  holes_.admit(range.size);
+  holes_.prepare();
   Extent& extent = extents_.emplace_back(Extent{.arena = this,
                                                 .size = range.size,
                                                 .page_shift = static_cast<unsigned>(std::countr_zero(raw(page_size))),

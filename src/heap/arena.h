@@ -2,8 +2,8 @@
 // nothing of drivers.
 #pragma once
 
-#include <deque>
 #include <list>
+#include <vector>
 
 #include "heap/hole_index.h"
 #include "heap/layout.h"
@@ -35,8 +35,11 @@ struct ArenaTraits {
 
 class Arena : public ArenaTraits {
  public:
-  Arena(const ArenaTraits& traits, Bytes size_of_page, bool for_small_blocks)
-      : ArenaTraits{traits}, page_size{size_of_page}, small{for_small_blocks} {}
+  Arena(const ArenaTraits& traits, const Capabilities& capabilities, bool for_small_blocks)
+      : ArenaTraits{traits},
+        page_size{for_small_blocks ? capabilities.small_page : capabilities.large_page},
+        small{for_small_blocks},
+        holes_{capabilities.alignment} {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena() = default;
@@ -73,7 +76,7 @@ class Arena : public ArenaTraits {
 
   HoleIndex holes_;
   std::list<Extent> extents_;
-  std::deque<Span> spans_;
+  std::vector<std::vector<Span>> spans_;
   Span* spare_spans_ = nullptr;  // Linked through `after`.
 };
 

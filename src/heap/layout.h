@@ -19,7 +19,8 @@ namespace pagewell {
 class Arena;
 struct Extent;
 
-struct Span {
+/// One cache line, since an allocation's time goes in fetching these.
+struct alignas(64) Span {
   enum class State : std::uint8_t { hole, owned, awaiting_streams };  // Or awaiting the end of its leases.
 
   Bytes offset{};
@@ -27,17 +28,21 @@ struct Span {
   Extent* extent = nullptr;
   Span* before = nullptr;
   Span* after = nullptr;
-  Span* left = nullptr;  // Holes only: children in the hole index.
-  Span* right = nullptr;
-  Bytes requested{};  // Blocks only, like the rest.
-  std::uint32_t view = 0;
+  Span* left = nullptr;  // Holes only: links in the hole index.
+  union {
+    Span* right = nullptr;
+    Bytes requested;  // Blocks only, like the rest.
+  };
   std::uint32_t leases = 0;
+  std::uint16_t view = 0;
   State state = State::hole;
   bool on_other_streams = false;
 
   [[nodiscard]] Bytes end() const { return offset + size; }
   [[nodiscard]] Address address() const;
 };
+
+static_assert(sizeof(Span) == 64);
 
 /// One slot of one view: a place where a page can be mapped.
 struct Site {

@@ -62,7 +62,7 @@ Span& place_exactly(HeapState& heap, const Location& at, Span* hole, Bytes size,
   heap.owned.prepare();
   if (arena.source == nullptr) heap.backing.occupy(*at.extent, at.view, at.extent->slots_under(at.offset, size));
   Span& block = *arena.carve(hole, at.offset, size);
-  block.view = at.view;
+  block.view = static_cast<std::uint16_t>(at.view);
   heap.hand_out(block, requested);
   return block;
 }

@@ -9,6 +9,7 @@
 #include "heap/block_table.h"
 #include "heap/deferred_frees.h"
 #include "heap/heap.h"
+#include "heap/lock.h"
 
 namespace pagewell {
 
@@ -25,7 +26,7 @@ struct LaneKey {
 /// hold large pages.
 struct Lane {
   Lane(const ArenaTraits& traits, const Capabilities& capabilities)
-      : small{traits, capabilities.small_page, true}, large{traits, capabilities.large_page, false} {}
+      : small{traits, capabilities, true}, large{traits, capabilities, false} {}
 
   std::array<Arena*, 2> arenas() { return {&small, &large}; }
 
@@ -110,7 +111,7 @@ struct HeapState {
     }
   }
 
-  std::mutex mutex;
+  Lock mutex;
   std::mutex capture_gate;  // With `mutex`, guards changes to whether a capture is under way.
   std::unique_ptr<Driver> driver;
   Capabilities capabilities;

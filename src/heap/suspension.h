@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "heap/heap.h"
+#include "heap/lock.h"
 
 namespace pagewell {
 
@@ -67,7 +68,7 @@ class Suspension {
 
  private:
   HeapState* heap_;
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<Lock> lock_;
   std::vector<std::set<RegionId>::node_type> prepared_;
 };
 
