@@ -11,7 +11,12 @@ target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE pagewell)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
 
-install(TARGETS _core LIBRARY DESTINATION .)
+# Callers of torch_memory_saver put this file in LD_PRELOAD. It is empty, and loads no other library.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(torch_memory_saver_hook_mode_preload MODULE ${PROJECT_BINARY_DIR}/empty.cpp)
+set_target_properties(torch_memory_saver_hook_mode_preload PROPERTIES PREFIX "" SUFFIX .abi3.so LINK_OPTIONS -nostdlib)
+
+install(TARGETS _core torch_memory_saver_hook_mode_preload LIBRARY DESTINATION .)
 install(DIRECTORY src/ DESTINATION _src FILES_MATCHING PATTERN *.h PATTERN capi EXCLUDE PATTERN replay EXCLUDE)
 install(DIRECTORY src/torch DESTINATION _src)
 # Python reads .pth files only at the top of site-packages.

@@ -64,8 +64,36 @@ pagewell_status pagewell_record_stream(pagewell_device device, void* pointer, pa
 /* A device that has not been opened reads as zeroes, and stays unopened. */
 pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats);
 
-/* Waits for every open device, then gives its idle pages back. */
+/* Waits for every open device, then gives its idle pages back, and drops retained backups. */
 pagewell_status pagewell_trim(void);
+
+/* Where a region's contents wait while it is paused. With PAGEWELL_KEEP_NOTHING they return zeroed. */
+enum { PAGEWELL_KEEP_HOST = 0, PAGEWELL_KEEP_DISK = 1, PAGEWELL_KEEP_NOTHING = 2 };
+
+/* One tag on one device. Later versions may add fields at the end. */
+typedef struct pagewell_region_stats {
+  uint64_t struct_size;  /* As in pagewell_stats. */
+  uint64_t paused;       /* 1 or 0. */
+  uint64_t live_bytes;   /* In its blocks, as requested, paused or not. */
+  uint64_t held_bytes;   /* In the pages under its blocks. */
+  uint64_t paused_bytes; /* What resuming it will take from the device. */
+  uint64_t backup_bytes; /* Saved in host memory or on disk. */
+} pagewell_region_stats;
+
+/* Puts what this thread allocates under `tag`, which is UTF-8, until the matching pagewell_leave_region. Calls nest,
+ * and a NULL tag means no region. Unless `retain` is zero, the backup stays after a resume, so that the next pause
+ * copies only the pages that changed. */
+pagewell_status pagewell_enter_region(const char* tag, int32_t keep, int32_t retain);
+pagewell_status pagewell_leave_region(void);
+
+/* Waits for every open device, then gives back the pages of `count` tags, or of all if `count` is zero. Their blocks
+ * may be freed, but not used, until they are resumed. */
+pagewell_status pagewell_pause(const char* const* tags, size_t count);
+
+/* Puts memory back at the same addresses. Like pagewell_pause it is all or nothing, and harmless to repeat. */
+pagewell_status pagewell_resume(const char* const* tags, size_t count);
+
+pagewell_status pagewell_get_region_stats(pagewell_device device, const char* tag, pagewell_region_stats* stats);
 
 /* The cause and remedy of this thread's latest failure, or "". Never NULL. The thread's next failure overwrites it. */
 const char* pagewell_last_error(void);

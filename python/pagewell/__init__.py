@@ -1,5 +1,6 @@
 """A compact heap for accelerator memory that replaces PyTorch's allocator."""
 
-from pagewell._api import Stats, install, stats, trim
+from pagewell._api import RegionStats, Stats, install, stats, trim
+from pagewell._region import pause, region, resume
 
-__all__ = ["Stats", "install", "stats", "trim"]
+__all__ = ["RegionStats", "Stats", "install", "pause", "region", "resume", "stats", "trim"]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pagewell import _core
+from pagewell._core import region as _regions
 
 if TYPE_CHECKING:
     import torch
@@ -19,11 +20,26 @@ _installed: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
+class RegionStats:
+    """One tag on one device."""
+
+    paused: bool
+    live_bytes: int
+    """In its blocks, as requested, paused or not."""
+    held_bytes: int
+    """In the pages under its blocks."""
+    paused_bytes: int
+    """What resuming it will take from the device."""
+    backup_bytes: int
+    """Saved in host memory or on disk."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Stats:
     """One device's heap at one moment. `torch.cuda.reset_peak_memory_stats` resets the peaks."""
 
     live_bytes: int
-    """In blocks that are in use, as requested."""
+    """In blocks that are in use, as requested. Paused blocks count."""
     held_bytes: int
     """Taken from the device."""
     peak_live_bytes: int
@@ -34,6 +50,10 @@ class Stats:
     """Held for CUDA graphs and memory pools."""
     driver_calls: int
     """Made so far to reserve, create, map, unmap, release or grant memory."""
+    paused_bytes: int = 0
+    """What resuming every region will take from the device."""
+    regions: dict[str, RegionStats] = dataclasses.field(default_factory=dict, hash=False)
+    """By tag."""
 
 
 def install(device: str | int | torch.device | None = None) -> None:
@@ -59,12 +79,13 @@ def stats(device: str | int | torch.device | None = None) -> Stats:
     if index is None:
         runtime = getattr(sys.modules.get("torch"), kind, None)
         index = runtime.current_device() if runtime and runtime.is_initialized() else 0
-    values = _core.stats(kind, index)
+    regions = {tag: RegionStats(*figures) for tag, figures in _regions.stats(kind, index).items()}
+    values: dict[str, Any] = {**_core.stats(kind, index), "regions": regions}
     return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
 
 
 def trim() -> None:
-    """Give every heap's idle pages back to its device. It waits for queued GPU work."""
+    """Give every heap's idle pages back to its device, and drop retained backups. It waits for queued GPU work."""
     _core.trim()
 
 

@@ -23,11 +23,17 @@ def run(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the peaks here as JSON.")
     ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that each process may hold of a device: 20GiB, 40%.")
+    ] = None,
+    replace: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Have these imports give pagewell's modules.")
+    ] = None,
 ) -> None:
     """Run a command with every PyTorch process in it on the heap."""
     from pagewell import _run
 
-    _run.run(command, report)
+    _run.run(command, report, replace or [], budget)
 
 
 app.command()(replay)

@@ -1,7 +1,10 @@
 // The heaps through the C interface. Arguments are checked before any device is opened.
+#include "capi/arguments.h"
 #include "capi/boundary.h"
 #include "heap/registry.h"
 #include "pagewell/pagewell.h"
+#include "region/current.h"
+#include "region/regions.h"
 
 namespace pagewell::capi {
 namespace {
@@ -9,18 +12,6 @@ namespace {
 // CUDA's two reserved handles, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
 constexpr Stream legacy_stream{1};
 constexpr Stream per_thread_stream{2};
-
-Device checked_device(pagewell_device device) {
-  if (device.kind == PAGEWELL_CPU && device.index == 0) return {DeviceKind::host, 0};
-  if ((device.kind == PAGEWELL_CUDA || device.kind == PAGEWELL_ASCEND) && device.index >= 0 &&
-      device.index < max_devices) {
-    return {device.kind == PAGEWELL_CUDA ? DeviceKind::cuda : DeviceKind::ascend, device.index};
-  }
-  throw Error{Code::invalid_argument,
-              concat("there is no device of kind ", device.kind, " and index ", device.index,
-                     ". Use {PAGEWELL_CPU, 0}, or {PAGEWELL_CUDA, N} or {PAGEWELL_ASCEND, N} with N from 0 to ",
-                     max_devices - 1, ".")};
-}
 
 StreamRef checked_stream(Device device, const void* handle) {
   if (handle == nullptr) return {};
@@ -46,7 +37,7 @@ Error no_such_block(Device device, const void* pointer) {
 void* allocate(Device device, Bytes size, const void* handle) {
   const StreamRef stream = checked_stream(device, handle);
   if (size == 0_B) throw Error{Code::invalid_argument, "cannot allocate 0 bytes. Use NULL for an empty buffer."};
-  return to_pointer(open_heap(device).allocate({.size = size, .stream = stream}));
+  return to_pointer(open_heap(device).allocate({.size = size, .stream = stream, .region = region_for_request()}));
 }
 
 void release(Device device, const void* pointer) {
@@ -84,14 +75,6 @@ void get_stats(Device device, pagewell_stats& out) {
          .driver_calls = now.driver_calls};
 }
 
-template <class Result>
-Result& output(Result* place, const char* name) {
-  if (place == nullptr) {
-    throw Error{Code::invalid_argument, concat("`", name, "` is NULL. Pass the address of a variable for the result.")};
-  }
-  return *place;
-}
-
 }  // namespace
 }  // namespace pagewell::capi
 
@@ -120,5 +103,6 @@ pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats
 pagewell_status pagewell_trim() {
   return guarded([] {
     for (const pagewell::Device device : pagewell::open_devices()) pagewell::find_heap(device)->trim();
+    pagewell::process_regions().drop_retained();
   });
 }
