@@ -30,6 +30,7 @@ struct Capabilities {
   bool aliasing;              // One page may have several mappings at once.
   bool asynchronous;          // Streams queue work. If not, every event has always finished.
   bool overcommits;           // Pages cost nothing until written, so their sum may pass the device's total.
+  bool host_pages = false;    // It has `create_on_host`.
   Bytes padding{};            // Kernels may touch this much past what was asked for.
 
   [[nodiscard]] constexpr Bytes block_size(Bytes requested) const { return round_up(requested + padding, alignment); }
@@ -59,6 +60,8 @@ class Driver {
 
   /// `size` is one of the two page sizes.
   virtual PageHandle create(Bytes size) = 0;
+  /// A page in host memory, which the device uses over its link. It is mapped and released like any other.
+  virtual PageHandle create_on_host(Bytes /*size*/) { throw Error{Code::unavailable, name(), " has no host pages."}; }
   /// The page has no mapping left.
   virtual void release(PageHandle page) = 0;
 

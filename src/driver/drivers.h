@@ -41,7 +41,8 @@ inline constexpr Capabilities cuda_capabilities{.alignment = 512_B,
                                                 .largest_reservation = 16384_GiB,
                                                 .aliasing = true,
                                                 .asynchronous = true,
-                                                .overcommits = false};
+                                                .overcommits = false,
+                                                .host_pages = true};
 
 /// ACL reserves at most 128 GiB a call, of which alignment takes a page.
 inline constexpr Capabilities ascend_capabilities{.alignment = 512_B,

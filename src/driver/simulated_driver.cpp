@@ -42,6 +42,11 @@ class SimulatedDriver final : public SynchronousDriver {
     return page;
   }
 
+  PageHandle create_on_host(Bytes /*size*/) override {
+    const std::scoped_lock lock{mutex_};
+    return sizes_.emplace(PageHandle{++pages_created_}, 0_B).first->first;
+  }
+
   void release(PageHandle page) override {
     const std::scoped_lock lock{mutex_};
     used_ -= sizes_.at(page);

@@ -22,7 +22,7 @@ Address Heap::allocate(const Request& request) {
   if (request.size == 0_B) return {};
   HeapState& heap = *state_;
   const std::scoped_lock lock{heap.mutex};
-  if (request.size > heap.device_total) [[unlikely]] {
+  if (request.size > heap.largest_block) [[unlikely]] {
     heap.refuse(request.size, concat("the device has only ", heap.device_total, " in all"));
   }
   if (heap.deferred.any()) [[unlikely]] {
@@ -70,11 +70,12 @@ bool Heap::record_stream(Address address, StreamRef stream, Driver& owner) {
   return true;
 }
 
-Lane& HeapState::lane_for(const Request& request) {
+Lane& HeapState::lane_for(const Request& request, bool spills) {
   LaneKey key{.pool = request.pool,
               .region = request.region,
               .stream = request.stream.handle,
-              .transient = request.stream.transient};
+              .transient = request.stream.transient,
+              .spills = spills};
   if (latest_lane != nullptr && latest_lane->first == key) [[likely]] {
     return latest_lane->second;
   }
@@ -96,6 +97,7 @@ Lane& HeapState::lane_for(const Request& request) {
                              .users = &users,
                              .order = pool != nullptr ? nullptr : &users,
                              .pinned = pool != nullptr,
+                             .spills = spills,
                              .source = source};
     found = lanes.try_emplace(key, traits, capabilities).first;
   }
@@ -134,7 +136,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
     for (Arena* arena : {&first, &first == &lane.small ? &lane.large : &lane.small}) {
       if (arena != &first && (arena->source != nullptr || (!arena->small && arena->unused()))) continue;
       try {
-        return place(*arena, size, timelines.capturing() ? Effort::quiet : Effort::desperate);
+        return place(*arena, size, last_effort());
       } catch (const Error& error) {
         if (error.code() != Code::out_of_memory) throw;
         if (arena == &first) cause = error.what();
@@ -156,9 +158,12 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
     }
   }
   if (Span* const block = borrow(request, size)) return block;
-  if (pages.budget() != nullptr && pages.budget()->ask_neighbours(round_up(size, first.page_size) + first.page_size)) {
+  // Asking takes time, and while the heap spills nearly every large request comes this far.
+  if (pages.budget() != nullptr && stats.spilled_bytes.current == 0 &&
+      pages.budget()->ask_neighbours(round_up(size, first.page_size) + first.page_size)) {
     if (Span* const block = try_arenas()) return block;
   }
+  if (Span* const block = spill(request, size, cause)) return block;
   refuse(request.size, cause);
 }
 

@@ -30,6 +30,7 @@ struct ArenaTraits {
   /// Pages that went idle on this timeline can be used with no event. Null for a pool.
   Timeline* order = nullptr;
   bool pinned = false;              // Slots keep their pages when their blocks go.
+  bool spills = false;              // Slots may get host pages.
   SegmentSource* source = nullptr;  // If set, extents come from it, with their own memory.
 };
 

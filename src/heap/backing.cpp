@@ -18,11 +18,21 @@ constexpr std::size_t most_views = 16;
 
 }  // namespace
 
+/// A block that needs pages.
+struct Backing::Job {
+  Extent& extent;
+  SlotRange slots;
+  Bytes size;
+  Effort effort;
+  std::size_t on_host;  // How many of its new pages the device cannot give.
+};
+
 /// What one view would need, to serve a block.
 struct Backing::Plan {
   std::vector<Page*> pages;     // For each slot. Null where one is still to be found.
   std::vector<Site> evictions;  // Mappings of other pages that are in the way.
   std::size_t missing = 0;
+  std::size_t missing_on_host = 0;  // At most this many of the missing.
   std::size_t to_map = 0;
   Epoch wait_for = 0;  // The last use of any eviction.
 };
@@ -34,7 +44,8 @@ std::uint32_t Backing::attach(Extent& extent, Bytes offset, Bytes size, Effort e
     ++slot.blocks;
     return slot.page->home.view;
   }
-  for (std::uint32_t view = 0; view < extent.views.size(); ++view) {
+  // Host pages that are still mapped here must not tempt a block that could have the device's.
+  for (std::uint32_t view = 0; view < extent.views.size() && !extent.arena->spills; ++view) {
     if (ready(extent, view, slots)) {
       occupy(extent, view, slots);
       return view;
@@ -87,7 +98,7 @@ void Backing::pause(Extent& extent) noexcept {
 }
 
 void Backing::refill(Extent& extent, std::uint32_t view, SlotRange slots) {
-  supply(extent, view, slots, 0_B, Effort::usual);
+  supply(job_for(extent, slots, 0_B, extent.arena->spills ? Effort::desperate : Effort::usual), view);
   for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
     if (!extent.backed(slot)) employ({.extent = &extent, .view = view, .slot = slot});
   }
@@ -136,17 +147,30 @@ void Backing::unpin(Arena& arena) noexcept {
   }
 }
 
+Backing::Job Backing::job_for(Extent& extent, SlotRange slots, Bytes size, Effort effort) {
+  std::size_t on_host = 0;
+  if (extent.arena->spills) {
+    for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) on_host += extent.backed(slot) ? 0 : 1;
+    on_host -= std::min(on_host, pages_->left_on_device(extent.page_size()));
+  }
+  return {.extent = extent, .slots = slots, .size = size, .effort = effort, .on_host = on_host};
+}
+
 /// Leaves the pages that it keeps claimed.
-Backing::Plan Backing::plan_for(Extent& extent, std::uint32_t view, SlotRange slots, Effort effort) {
+Backing::Plan Backing::plan_for(const Job& job, std::uint32_t view) {
+  const auto& [extent, slots, size, effort, on_host] = job;
   Plan plan;
+  plan.missing_on_host = on_host;
   plan.pages.reserve(slots.last - slots.first + 1);
   pages_->begin_claims();
   for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
     const Mapping& mapping = extent.views[view].mappings[slot];
     Page* page = extent.slots[slot].page;
     if (page == nullptr && mapping.page != nullptr && !mapping.page->busy &&
+        (mapping.page->tier == Tier::device || plan.missing_on_host != 0) &&
         (effort != Effort::quiet || in_order(*mapping.page, *extent.arena)) && pages_->claim(*mapping.page)) {
       page = mapping.page;
+      plan.missing_on_host -= page->tier == Tier::host ? 1 : 0;
     }
     plan.pages.push_back(page);
     if (page != nullptr && page == mapping.page) continue;
@@ -166,15 +190,17 @@ bool Backing::recurs(const Extent& extent, SlotRange slots, Bytes size) {
   return std::exchange(recent_remaps_[key % recent_remaps_.size()], key) == key;
 }
 
-std::uint32_t Backing::choose_view(Extent& extent, SlotRange slots, Bytes size, Effort effort) {
+std::uint32_t Backing::choose_view(const Job& job) {
+  Extent& extent = job.extent;
+  const SlotRange slots = job.slots;
   if (!aliasing_) return 0;
-  const bool recurring = recurs(extent, slots, size);
+  const bool recurring = recurs(extent, slots, job.size);
   std::optional<std::uint32_t> best;
   std::size_t best_cost = 0;
   for (std::uint32_t view = 0; view < extent.views.size(); ++view) {
-    const Plan plan = plan_for(extent, view, slots, effort);
+    const Plan plan = plan_for(job, view);
     const bool waits = !extent.arena->users->finished(plan.wait_for);
-    if (waits && effort == Effort::quiet) continue;
+    if (waits && job.effort == Effort::quiet) continue;
     const std::size_t cost = plan.to_map * map_cost + (waits ? wait_cost : 0) +
                              plan.evictions.size() * (recurring ? recurring_unmap_cost : unmap_cost);
     if (!best || cost < best_cost) {
@@ -202,18 +228,40 @@ std::uint32_t Backing::remap(Extent& extent, SlotRange slots, Bytes size, Effort
     arena.order->end(arena.order->now());
   }
 
-  const std::uint32_t view = choose_view(extent, slots, size, effort);
-  supply(extent, view, slots, size, effort);
+  const Job job = job_for(extent, slots, size, effort);
+  const std::uint32_t view = choose_view(job);
+  supply(job, view);
   occupy(extent, view, slots);
   return view;
 }
 
+/// The plan's missing pages.
+std::vector<Page*> Backing::gather(const Job& job, const Plan& plan) {
+  const auto from = [&](Tier tier, std::size_t count) {
+    return pages_->gather(
+        {.arena = job.extent.arena, .pages = count, .block = job.size, .effort = job.effort, .tier = tier});
+  };
+  if (!job.extent.arena->spills) return from(Tier::device, plan.missing);
+
+  // The host's first: if it refuses, the device's held bytes are as they were.
+  std::vector<Page*> pages = from(Tier::host, std::min(plan.missing, plan.missing_on_host));
+  pages.reserve(plan.missing);
+  std::vector<Page*> rest;
+  try {
+    rest = from(Tier::device, plan.missing - pages.size());
+  } catch (const Error& error) {
+    // Another process was quicker, or a capture keeps idle pages out of reach.
+    if (error.code() != Code::out_of_memory) throw;
+    rest = from(Tier::host, plan.missing - pages.size());
+  }
+  pages.insert(pages.begin(), rest.begin(), rest.end());
+  return pages;
+}
+
 /// Makes the view ready for the slots.
-void Backing::supply(Extent& extent, std::uint32_t view, SlotRange slots, Bytes size, Effort effort) {
-  Arena& arena = *extent.arena;
-  Plan plan = plan_for(extent, view, slots, effort);
-  std::vector<Page*> touched =
-      pages_->gather({.arena = &arena, .pages = plan.missing, .block = size, .effort = effort});
+void Backing::supply(const Job& job, std::uint32_t view) {
+  Plan plan = plan_for(job, view);
+  std::vector<Page*> touched = gather(job, plan);
   auto gathered = touched.begin();
   for (Page*& page : plan.pages) {
     if (page != nullptr) continue;
@@ -226,7 +274,7 @@ void Backing::supply(Extent& extent, std::uint32_t view, SlotRange slots, Bytes 
 
   // Whatever happens, no page is left without an address.
   const Finally tidy{[&] { pages_->release_unmapped(touched); }};
-  carry_out(plan, {.extent = &extent, .view = view, .slot = slots.first});
+  carry_out(plan, {.extent = &job.extent, .view = view, .slot = job.slots.first});
 }
 
 void Backing::carry_out(const Plan& plan, Site first) {

@@ -32,21 +32,26 @@ class Backing {
   void pause(Extent& extent) noexcept;
   /// Gives paused slots pages again, mapped in `view`. They stay marked as paused.
   void refill(Extent& extent, std::uint32_t view, SlotRange slots);
+  /// Gives the slot a device page for its host page, and says whether one was to be had. All work has finished.
+  bool unspill(Extent& extent, std::uint32_t slot, const PageCopy& save, const PageCopy& restore);
   void unmark_paused(Arena& arena, Slot& slot) noexcept;
   void listen(PauseListener* listener) { listener_ = listener; }
 
  private:
+  struct Job;
   struct Plan;
 
   [[nodiscard]] bool in_order(const Page& page, const Arena& arena) const {
     // A page with one mapping was last used through it.
     return page.last_use.timeline == arena.order || page.last_use.passed() || !aliasing_;
   }
-  Plan plan_for(Extent& extent, std::uint32_t view, SlotRange slots, Effort effort);
+  Job job_for(Extent& extent, SlotRange slots, Bytes size, Effort effort);
+  Plan plan_for(const Job& job, std::uint32_t view);
+  std::vector<Page*> gather(const Job& job, const Plan& plan);
   bool recurs(const Extent& extent, SlotRange slots, Bytes size);
-  std::uint32_t choose_view(Extent& extent, SlotRange slots, Bytes size, Effort effort);
+  std::uint32_t choose_view(const Job& job);
   std::uint32_t remap(Extent& extent, SlotRange slots, Bytes size, Effort effort);
-  void supply(Extent& extent, std::uint32_t view, SlotRange slots, Bytes size, Effort effort);
+  void supply(const Job& job, std::uint32_t view);
   void employ(Site site) noexcept;
   void carry_out(const Plan& plan, Site first);
   void vacate(Arena& arena, Slot& slot) noexcept;

@@ -75,6 +75,7 @@ Bytes check_slots(Extent& extent, const std::vector<std::uint32_t>& blocks, Tota
     require(slot.blocks > 0 || extent.arena->pinned, "an empty slot keeps a page only in a pool");
     require(slot.page->busy && totals.backing.insert(slot.page).second, "a page backs one slot");
     require(slot.page->home.extent == &extent && slot.page->home.slot == index, "a busy page is shown at its slot");
+    require(slot.page->tier == Tier::device || extent.arena->spills, "only a lane for spilling has host pages");
     backed += slot.page->size;
   }
   for (const View& view : extent.views) require(view.mappings.size() == extent.slots.size(), "views cover the slots");
@@ -115,10 +116,12 @@ void check_arena(const HeapState& heap, Arena& arena, Totals& totals) {
 void check_pages(HeapState& heap, const Totals& totals) {
   Bytes held = totals.from_sources;
   Bytes idle{};
+  Bytes on_host{};
+  Bytes idle_on_host{};
   std::size_t mappings = 0;
   for (const Page& page : heap.pages.pages()) {
-    held += page.size;
-    idle += page.busy ? 0_B : page.size;
+    (page.tier == Tier::device ? held : on_host) += page.size;
+    if (!page.busy) (page.tier == Tier::device ? idle : idle_on_host) += page.size;
     mappings += page.sites.size();
     require(page.busy == totals.backing.contains(&page), "a busy page backs a slot");
     require(heap.capabilities.aliasing || page.sites.size() <= 1, "only a driver that can alias does");
@@ -126,13 +129,17 @@ void check_pages(HeapState& heap, const Totals& totals) {
             "a page is shown at one of its mappings");
   }
   Bytes listed{};
-  heap.pages.for_each_idle([&](const Page& page) {
-    require(!page.busy, "idle lists hold idle pages");
-    listed += page.size;
-  });
+  for (const Tier tier : {Tier::device, Tier::host}) {
+    heap.pages.for_each_idle(tier, [&](const Page& page) {
+      require(!page.busy && page.tier == tier, "idle lists hold idle pages");
+      listed += page.size;
+    });
+  }
+  require(on_host == heap.stats.host_held_bytes && raw(on_host - idle_on_host) == heap.stats.spilled_bytes.current,
+          "host pages add up");
   require(totals.paused == heap.stats.paused_bytes, "paused bytes add up");
   require(mappings == totals.mappings, "pages and views agree on the mappings");
-  require(idle == listed && idle == heap.stats.idle_bytes, "idle bytes add up");
+  require(idle + idle_on_host == listed && idle == heap.stats.idle_bytes, "idle bytes add up");
   require(raw(held) == heap.stats.held_bytes.all.current, "held bytes add up");
 }
 

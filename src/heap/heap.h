@@ -47,7 +47,7 @@ class Heap {
 
   /// Keeps the pages of the owned block that covers `address` in place, and the block from reuse, until `end_lease`.
   /// Meanwhile its region refuses to pause, naming `holder`. Empty if there is no such block; `Code::wrong_state` if it
-  /// is paused.
+  /// is paused or spilled.
   std::optional<Lease> lease(Address address, std::string holder);
   /// The holder's work on the block has finished.
   void end_lease(LeaseId id) noexcept;
@@ -59,6 +59,10 @@ class Heap {
   /// The most that the heap may hold from now on. Empty: whatever the device gives.
   void set_limit(std::optional<Bytes> limit);
   [[nodiscard]] std::optional<Bytes> limit() const;
+  /// Lets blocks outside pools use up to `limit` of host memory where they would otherwise fail. Zero: none.
+  void set_spill_limit(Bytes limit);
+  /// Gives idle host pages back. `trim` keeps them, since they are slow to make and are not the device's.
+  void release_host_pages();
   /// Null for none. It outlives its use, and is asked at once for what the heap holds: `Code::out_of_memory` if it
   /// refuses.
   void set_budget(Budget* budget);

@@ -53,9 +53,12 @@ struct Site {
   friend bool operator==(const Site&, const Site&) = default;
 };
 
+enum class Tier : std::uint8_t { device, host };
+
 struct Page {
   PageHandle handle{};
   Bytes size{};
+  Tier tier = Tier::device;
   bool busy = false;        // It backs a slot. If not, it is idle.
   Fence last_use;           // Idle pages only.
   Page* older = nullptr;    // Neighbours among the pages that went idle on the same timeline.

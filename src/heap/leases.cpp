@@ -32,7 +32,13 @@ std::optional<Lease> Heap::lease(Address address, std::string holder) {
     lease.range = {.start = extent.views.front().base, .size = extent.size};
   } else {
     const auto [first, last] = extent.slots_under(block->offset, block->size);
-    for (std::uint32_t slot = first; slot <= last; ++slot) lease.pages.push_back(extent.slots[slot].page->handle);
+    for (std::uint32_t slot = first; slot <= last; ++slot) {
+      const Page& page = *extent.slots[slot].page;
+      if (page.tier == Tier::host) {
+        throw Error{Code::wrong_state, "it has spilled to host memory. Make room and call pagewell.unspill() first."};
+      }
+      lease.pages.push_back(page.handle);
+    }
     lease.range = {.start = range_of({&extent, block->view, first}).start,
                    .size = extent.page_size() * lease.pages.size()};
   }

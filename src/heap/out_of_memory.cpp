@@ -22,9 +22,11 @@ void HeapState::refuse(Bytes requested, const std::string& cause) {
                     " is in use outside this heap.");
   });
 
+  if (stats.spilled_bytes.current != 0)
+    device += concat(" ", Bytes{stats.spilled_bytes.current}, " has spilled to the host.");
   if (pages.budget() != nullptr) attempt([&] { device += pages.budget()->neighbours(); });
 
-  const bool possible = requested <= device_total;
+  const bool possible = requested <= largest_block;
   std::string remedy = possible ? "Free some tensors or use smaller ones" : "Check how the size was computed";
   if (possible && pages.limit) remedy += concat(", or raise the limit of ", *pages.limit);
   if (possible && pinned >= requested) remedy += ", or delete graphs and memory pools that are no longer needed";

@@ -1,11 +1,20 @@
 #include "heap/page_pool.h"
 
 #include "base/error.h"
+#include "base/finally.h"
 
 namespace pagewell {
+namespace {
+
+/// A heap that spills would fill the device to the last page, and libraries that call the driver themselves cannot
+/// spill.
+constexpr std::uint64_t large_pages_left_for_others = 12;
+
+}  // namespace
 
 PagePool::PagePool(Driver& driver, Timelines& timelines, Journal& journal, Stats& stats)
-    : driver_{&driver},
+    : host{driver, stats},
+      driver_{&driver},
       capabilities_{driver.capabilities()},
       timelines_{&timelines},
       journal_{&journal},
@@ -16,25 +25,30 @@ PagePool::PagePool(Driver& driver, Timelines& timelines, Journal& journal, Stats
 void PagePool::employ(Page& page, Site site) noexcept {
   unlink(page);
   page.busy = true;
+  if (page.tier == Tier::host) stats_->spilled_bytes.add(raw(page.size));
   if (page.home != site) journal_->move(std::exchange(page.home, site), site);
   peak_busy_ = std::max(peak_busy_, held() - stats_->idle_bytes);
 }
 
 void PagePool::retire(Page& page, Fence last_use) noexcept {
-  IdleList& list = list_of(*last_use.timeline, page.size);
+  IdleList& list = list_of(*last_use.timeline, page.tier, page.size);
+  if (page.tier == Tier::device) {
+    stats_->idle_bytes += page.size;
+  } else if (page.busy) {
+    stats_->spilled_bytes.remove(raw(page.size));
+  }
   page.busy = false;
   page.last_use = last_use;
   page.newer = nullptr;
   page.older = std::exchange(list.newest, &page);
   (page.older != nullptr ? page.older->newer : list.oldest) = &page;
-  stats_->idle_bytes += page.size;
 }
 
 void PagePool::unlink(Page& page) noexcept {
-  IdleList& list = list_of(*page.last_use.timeline, page.size);
+  IdleList& list = list_of(*page.last_use.timeline, page.tier, page.size);
   (page.older != nullptr ? page.older->newer : list.oldest) = page.newer;
   (page.newer != nullptr ? page.newer->older : list.newest) = page.older;
-  stats_->idle_bytes -= page.size;
+  if (page.tier == Tier::device) stats_->idle_bytes -= page.size;
 }
 
 /// What the heap may hold before it would rather wait than grow: a 64th over the live peak, and 112 MiB. With `shed`'s
@@ -59,9 +73,9 @@ void PagePool::pick_from_any_stream(const Need& need, std::size_t wanted, std::v
   for (const bool finished_only : {true, false}) {
     for (Timeline& timeline : timelines_->all()) {
       if (picked.size() == wanted) return;
-      if (timeline.index() >= idle_.size() || list_of(timeline, size).oldest == nullptr) continue;
+      if (timeline.index() >= idle_.size() || list_of(timeline, need.tier, size).oldest == nullptr) continue;
       if (finished_only && need.effort != Effort::quiet) timeline.poll();
-      pick(list_of(timeline, size), wanted, picked,
+      pick(list_of(timeline, need.tier, size), wanted, picked,
            [&](const Page& page) { return !finished_only || page.last_use.passed(); });
     }
     if (need.effort == Effort::quiet) return;
@@ -76,7 +90,12 @@ std::vector<Page*> PagePool::gather(const Need& need) {
 
   // The stream's own idle pages cost one mapping each, as new ones would, and nothing has to wait.
   if (capabilities_.aliasing && arena.order != nullptr) {
-    pick(list_of(*arena.order, size), need.pages, picked, [](const Page&) { return true; });
+    pick(list_of(*arena.order, need.tier, size), need.pages, picked, [](const Page&) { return true; });
+  }
+  if (need.tier == Tier::host) {
+    pick_from_any_stream(need, need.pages, picked);
+    create_on_host(size, need.pages - picked.size(), picked);
+    return picked;
   }
   // Any others cost a wait or an unmapping, now and again when their old place wants them back.
   const Bytes allowed = allowance(need.block);
@@ -98,8 +117,15 @@ void PagePool::make_room(Bytes size, Effort effort) {
 
 Bytes PagePool::room() const {
   Bytes device = capabilities_.overcommits ? driver_->memory().total : driver_->memory().free;
+  if (host.limit != 0_B) device = excess(device, capabilities_.large_page * large_pages_left_for_others);
   if (budget_ != nullptr) device = std::min(device, budget_->room());
   return limit ? std::min(device, excess(*limit, held())) : device;
+}
+
+std::size_t PagePool::left_on_device(Bytes size) const {
+  // Small blocks are used the most for their size, so the last of the device is theirs.
+  const Bytes kept = size == capabilities_.small_page ? 0_B : capabilities_.large_page / 2;
+  return excess(room() + stats_->idle_bytes, kept) / size;
 }
 
 /// Releases unclaimed idle pages, which are of the wrong size, so that `growth` fits under the limit and about under
@@ -110,14 +136,15 @@ void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
   // Without some tolerance, a loop at the ceiling would trade the two sizes back and forth for ever.
   const bool over_ceiling =
       effort != Effort::quiet && held() + growth > ceiling + capabilities_.large_page / 2 && stats_->idle_bytes > 0_B;
-  if (over_limit == 0_B && over_budget == 0_B && !over_ceiling && effort != Effort::desperate) return;
+  if (over_limit == 0_B && over_budget == 0_B && !over_ceiling && effort != Effort::desperate && host.limit == 0_B)
+    return;
   const Bytes required = excess(growth, room());
   const Bytes wanted = std::max({required, over_limit, over_ceiling ? held() + growth - ceiling : 0_B});
 
   std::vector<Page*> doomed;
   Bytes freed{};
   if (effort != Effort::quiet) {
-    for_each_idle([&](Page& page) {
+    for_each_idle(Tier::device, [&](Page& page) {
       if (freed >= wanted || page.claim == claim_) return;
       doomed.push_back(&page);
       freed += page.size;
@@ -153,13 +180,25 @@ void PagePool::create(Bytes size, std::size_t count, std::vector<Page*>& picked)
   for (const PageHandle handle : handles) picked.push_back(&adopt(handle, size));
 }
 
-Page& PagePool::adopt(PageHandle handle, Bytes size) {
+void PagePool::create_on_host(Bytes size, std::size_t count, std::vector<Page*>& picked) {
+  if (count == 0) return;
+  std::vector<PageHandle> handles;
+  const Finally keep{[&] {
+    attempt([&] {
+      for (const PageHandle handle : handles) picked.push_back(&adopt(handle, size, Tier::host));
+    });
+  }};
+  host.create(size, count, handles);
+}
+
+Page& PagePool::adopt(PageHandle handle, Bytes size, Tier tier) {
   Page& page = pages_.emplace_back();
   page.handle = handle;
   page.size = size;
+  page.tier = tier;
   page.claim = claim_;
   page.self = std::prev(pages_.end());
-  count_held(size == capabilities_.small_page, size);
+  if (tier == Tier::device) count_held(size == capabilities_.small_page, size);
   retire(page, {.timeline = &timelines_->whole_device(), .epoch = 0});
   return page;
 }
@@ -235,7 +274,11 @@ void PagePool::release_one(Page& page) {
   ++stats_->driver_calls;
   driver_->release(page.handle);
   unlink(page);
-  count_returned(page.size == capabilities_.small_page, page.size);
+  if (page.tier == Tier::device) {
+    count_returned(page.size == capabilities_.small_page, page.size);
+  } else {
+    host.count_returned(page.size);
+  }
   pages_.erase(page.self);
 }
 
@@ -248,13 +291,13 @@ void PagePool::release(std::span<Page* const> pages) {
 
 void PagePool::release_unmapped(std::span<Page* const> pages) noexcept {
   for (Page* page : pages) {
-    if (page->sites.empty()) attempt([&] { release_one(*page); });
+    if (page->sites.empty() && page->tier == Tier::device) attempt([&] { release_one(*page); });
   }
 }
 
-void PagePool::release_idle() {
+void PagePool::release_idle(Tier tier) {
   std::vector<Page*> idle;
-  for_each_idle([&](Page& page) { idle.push_back(&page); });
+  for_each_idle(tier, [&](Page& page) { idle.push_back(&page); });
   release(idle);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "heap/budget.h"
+#include "heap/host_pages.h"
 #include "heap/journal.h"
 #include "heap/layout.h"
 
@@ -25,6 +26,7 @@ struct Need {
   std::size_t pages = 0;
   Bytes block{};  // The size that is about to become live.
   Effort effort = Effort::usual;
+  Tier tier = Tier::device;
 };
 
 class PagePool {
@@ -48,9 +50,9 @@ class PagePool {
   void map(Site first, std::span<Page* const> pages);
   /// Waits for the last use of each mapping, and removes it.
   void unmap(std::vector<Site> sites);
-  /// Releases those of `pages` that have no mapping.
+  /// Releases those of `pages` that are the device's and have no mapping.
   void release_unmapped(std::span<Page* const> pages) noexcept;
-  void release_idle();
+  void release_idle(Tier tier = Tier::device);
   /// Every mapped range.
   [[nodiscard]] std::vector<Range> mapped_ranges() const;
 
@@ -58,6 +60,8 @@ class PagePool {
   void make_room(Bytes size, Effort effort);
   /// How much more the limit, the budget and the device would give now.
   [[nodiscard]] Bytes room() const;
+  /// How many pages of `size` a block that spills may still get from the device.
+  [[nodiscard]] std::size_t left_on_device(Bytes size) const;
   /// Forgets the peaks that decide how many idle pages are kept.
   void forget_peaks() { peak_live_ = peak_busy_ = 0_B; }
   void note_live() { peak_live_ = std::max(peak_live_, awake()); }
@@ -75,15 +79,16 @@ class PagePool {
   [[nodiscard]] std::list<Page>& pages() { return pages_; }
   /// Calls `visit(page)` for each page in the idle lists.
   template <class Visit>
-  void for_each_idle(Visit visit) const {
-    for (const auto& lists : idle_) {
-      for (const IdleList& list : lists) {
+  void for_each_idle(Tier tier, Visit visit) const {
+    for (const auto& tiers : idle_) {
+      for (const IdleList& list : tiers[raw(tier)]) {
         for (Page* page = list.oldest; page != nullptr; page = page->newer) visit(*page);
       }
     }
   }
 
   std::optional<Bytes> limit;
+  HostPages host;
 
  private:
   struct IdleList {
@@ -94,8 +99,8 @@ class PagePool {
   [[nodiscard]] Bytes held() const { return Bytes{stats_->held_bytes.all.current}; }
   [[nodiscard]] Bytes awake() const { return excess(Bytes{stats_->live_bytes.all.current}, stats_->paused_bytes); }
   [[nodiscard]] Bytes allowance(Bytes block) const;
-  IdleList& list_of(const Timeline& timeline, Bytes size) {
-    return idle_[timeline.index()][size == capabilities_.small_page ? 0 : 1];
+  IdleList& list_of(const Timeline& timeline, Tier tier, Bytes size) {
+    return idle_[timeline.index()][raw(tier)][size == capabilities_.small_page ? 0 : 1];
   }
   void unlink(Page& page) noexcept;
   template <class Suits>
@@ -103,7 +108,8 @@ class PagePool {
   void pick_from_any_stream(const Need& need, std::size_t wanted, std::vector<Page*>& picked);
   void shed(Bytes growth, Bytes ceiling, Effort effort);
   void create(Bytes size, std::size_t count, std::vector<Page*>& picked);
-  Page& adopt(PageHandle handle, Bytes size);
+  void create_on_host(Bytes size, std::size_t count, std::vector<Page*>& picked);
+  Page& adopt(PageHandle handle, Bytes size, Tier tier = Tier::device);
   void release(std::span<Page* const> pages);
   void release_one(Page& page);
 
@@ -114,7 +120,7 @@ class PagePool {
   Stats* stats_;
   Budget* budget_ = nullptr;
   std::list<Page> pages_;
-  std::vector<std::array<IdleList, 2>> idle_;  // By timeline, then small and large.
+  std::vector<std::array<std::array<IdleList, 2>, 2>> idle_;  // By timeline, tier, then small and large.
   std::uint64_t claim_ = 0;
   Bytes peak_live_{};
   Bytes peak_busy_{};

@@ -18,6 +18,7 @@ struct LaneKey {
   RegionId region{};
   Stream stream{};
   bool transient = false;
+  bool spills = false;
 
   friend auto operator<=>(const LaneKey&, const LaneKey&) = default;
 };
@@ -70,7 +71,7 @@ struct HeapState {
   explicit HeapState(std::unique_ptr<Driver> device);
 
   // allocate.cpp
-  Lane& lane_for(const Request& request);
+  Lane& lane_for(const Request& request, bool spills = false);
   Span* place(Arena& arena, Bytes size, Effort effort);
   Span* place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort);
   Span* place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause);
@@ -80,6 +81,11 @@ struct HeapState {
   void complete_free(Span& block) noexcept;
   void collect_deferred(bool wait);
   [[nodiscard]] Effort usual_effort() const { return timelines.capturing() ? Effort::quiet : Effort::usual; }
+  [[nodiscard]] Effort last_effort() const { return timelines.capturing() ? Effort::quiet : Effort::desperate; }
+
+  // spill.cpp
+  /// Null if it cannot, with the reason added to `cause`.
+  Span* spill(const Request& request, Bytes size, std::string& cause);
 
   // out_of_memory.cpp
   [[noreturn]] void refuse(Bytes requested, const std::string& cause);
@@ -116,6 +122,7 @@ struct HeapState {
   std::unique_ptr<Driver> driver;
   Capabilities capabilities;
   Bytes device_total;
+  Bytes largest_block = device_total;
   Stats stats;
   Journal journal;
   Timelines timelines;

@@ -62,6 +62,9 @@ struct Stats {
 
   Bytes paused_bytes{};  // Pages that paused regions need back. Their blocks still count as live.
 
+  Gauge spilled_bytes;      // Host pages under blocks. They are not held, and no reset touches them.
+  Bytes host_held_bytes{};  // The same with the idle ones.
+
   /// The peaks since the process began, which no reset touches.
   Bytes highest_live_bytes{};
   Bytes highest_held_bytes{};

@@ -1,5 +1,6 @@
 #include "heap/suspension.h"
 
+#include "base/finally.h"
 #include "heap/state.h"
 
 namespace pagewell {
@@ -17,7 +18,12 @@ void for_each_arena_in(HeapState& heap, RegionId region, Visit visit) {
 
 template <class Visit>
 void for_each_extent_in(HeapState& heap, RegionId region, Visit visit) {
-  for_each_arena_in(heap, region, [&](Arena& arena) { std::ranges::for_each(arena.extents(), visit); });
+  // Those that can make do with host pages come last.
+  for (const bool spills : {false, true}) {
+    for_each_arena_in(heap, region, [&](Arena& arena) {
+      if (arena.spills == spills) std::ranges::for_each(arena.extents(), visit);
+    });
+  }
 }
 
 template <class Visit>
@@ -32,6 +38,20 @@ void for_each_observed_block(const HeapState& heap, Arena& arena, Visit visit) {
 
 void tell_free_requested(const HeapState& heap, const Span& block) {
   heap.journal.tell(Change::Kind::free_requested, {block.address(), block.requested}, *block.extent->arena);
+}
+
+void hide_blocks(const HeapState& heap, Arena& arena) {
+  for_each_observed_block(heap, arena, [&](const Span& block) {
+    if (block.state == Span::State::owned) tell_free_requested(heap, block);
+    heap.journal.hide_block(block);
+  });
+}
+
+void show_blocks(const HeapState& heap, Arena& arena) {
+  for_each_observed_block(heap, arena, [&](const Span& block) {
+    heap.journal.show_block(block);
+    if (block.state == Span::State::awaiting_streams) tell_free_requested(heap, block);
+  });
 }
 
 LivePage live_page(const Extent& extent, std::uint32_t slot) {
@@ -103,18 +123,16 @@ void Suspension::pause(RegionId region) noexcept {
   }
   heap_->latest_lane = nullptr;
   for_each_arena_in(*heap_, region, [&](Arena& arena) {
-    if (!std::exchange(arena.paused, true)) {
-      for_each_observed_block(*heap_, arena, [&](const Span& block) {
-        if (block.state == Span::State::owned) tell_free_requested(*heap_, block);
-        heap_->journal.hide_block(block);
-      });
-    }
+    if (!std::exchange(arena.paused, true)) hide_blocks(*heap_, arena);
     for (Extent& extent : arena.extents()) heap_->backing.pause(extent);
   });
 }
 
 void Suspension::release_idle() noexcept {
-  const auto release = [this] { heap_->pages.release_idle(); };
+  const auto release = [this] {
+    heap_->pages.release_idle();
+    heap_->pages.release_idle(Tier::host);
+  };
   if (!attempt(release)) attempt(release);
   heap_->pages.forget_peaks();
   if (Budget* const budget = heap_->pages.budget()) budget->note_paused(heap_->stats.paused_bytes);
@@ -123,7 +141,7 @@ void Suspension::release_idle() noexcept {
 void Suspension::require_room(std::span<const RegionId> regions) const {
   Bytes needed{};
   for (const RegionId region : regions) {
-    for_each_arena_in(*heap_, region, [&](const Arena& arena) { needed += arena.awaited; });
+    for_each_arena_in(*heap_, region, [&](const Arena& arena) { needed += arena.spills ? 0_B : arena.awaited; });
   }
   if (needed == 0_B) return;
   const Bytes idle = heap_->stats.idle_bytes;
@@ -170,6 +188,29 @@ void Suspension::refill(RegionId region, const std::function<void(std::span<cons
   });
 }
 
+Bytes Suspension::spilled_bytes() const { return Bytes{heap_->stats.spilled_bytes.current}; }
+
+void Suspension::unspill(const PageCopy& save, const PageCopy& restore) {
+  for (const bool small : {true, false}) {
+    heap_->for_each_arena([&](Arena& arena) {
+      if (!arena.spills || arena.paused || arena.small != small) return;
+      // The history has no way to say that a page changed under a block, so the blocks leave it for the moment.
+      arena.paused = true;
+      hide_blocks(*heap_, arena);
+      const Finally show{[&] {
+        show_blocks(*heap_, arena);
+        arena.paused = false;
+      }};
+      for (Extent& extent : arena.extents()) {
+        for (std::uint32_t slot = 0; slot < extent.slots.size(); ++slot) {
+          if (!extent.backed(slot) || extent.slots[slot].page->tier != Tier::host) continue;
+          if (!heap_->backing.unspill(extent, slot, save, restore)) return;
+        }
+      }
+    });
+  }
+}
+
 void Suspension::undo_refill(RegionId region) noexcept {
   for_each_extent_in(*heap_, region, [&](Extent& extent) {
     if (extent.arena->paused) heap_->backing.pause(extent);
@@ -184,10 +225,7 @@ void Suspension::resume(RegionId region) noexcept {
       extent.paused_sites.clear();
       for (Slot& slot : extent.slots) heap_->backing.unmark_paused(arena, slot);
     }
-    for_each_observed_block(*heap_, arena, [&](const Span& block) {
-      heap_->journal.show_block(block);
-      if (block.state == Span::State::awaiting_streams) tell_free_requested(*heap_, block);
-    });
+    show_blocks(*heap_, arena);
     arena.paused = false;
   });
   heap_->pages.note_live();

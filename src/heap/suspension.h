@@ -28,6 +28,9 @@ struct LivePage {
   Bytes extent_size{};
 };
 
+/// Copies one mapped page's contents, to or from wherever they wait.
+using PageCopy = std::function<void(Range)>;
+
 class PauseListener {
  public:
   virtual ~PauseListener() = default;
@@ -65,6 +68,10 @@ class Suspension {
   void refill(RegionId region, const std::function<void(std::span<const LivePage>)>& arrived);
   void resume(RegionId region) noexcept;
   void undo_refill(RegionId region) noexcept;
+
+  [[nodiscard]] Bytes spilled_bytes() const;
+  /// Swaps host pages for device pages while there are any, one at a time, between `save` and `restore`.
+  void unspill(const PageCopy& save, const PageCopy& restore);
 
  private:
   HeapState* heap_;

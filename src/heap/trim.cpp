@@ -67,7 +67,7 @@ Heap::~Heap() {
       }
     }
   });
-  attempt([&] { heap.pages.release_idle(); });
+  for (const Tier tier : {Tier::device, Tier::host}) attempt([&] { heap.pages.release_idle(tier); });
   for (Extent* extent : heap.unused_extents()) attempt([&] { heap.remove_extent(*extent); });
 }
 

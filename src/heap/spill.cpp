@@ -1,0 +1,77 @@
+// Running past the device's memory. A block that fits nowhere goes to a lane of its own, whose slots get device pages
+// while there are any and host pages after that. Other lanes never see a host page, so they are as fast as without.
+#include "base/finally.h"
+#include "heap/state.h"
+
+namespace pagewell {
+
+void Heap::set_spill_limit(Bytes limit) {
+  const std::scoped_lock lock{state_->mutex};
+  if (limit != 0_B && !state_->capabilities.host_pages) {
+    throw Error{Code::unavailable, state_->driver->name(), " cannot use host memory as its own. Run without spill."};
+  }
+  state_->pages.host.limit = limit;
+  state_->largest_block = state_->device_total + limit;
+}
+
+void Heap::release_host_pages() {
+  const std::scoped_lock lock{state_->mutex};
+  if (!state_->timelines.capturing()) state_->pages.release_idle(Tier::host);
+}
+
+Span* HeapState::spill(const Request& request, Bytes size, std::string& cause) {
+  if (pages.host.limit == 0_B || request.pool != PoolId{} || memory_of(request.region) != Memory::paged) return nullptr;
+  Lane& lane = lane_for(request, true);
+  try {
+    return place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());
+  } catch (const Error& error) {
+    if (error.code() != Code::out_of_memory) throw;
+    cause = concat(cause, ", and it cannot spill: ", error.what());
+    return nullptr;
+  }
+}
+
+bool Backing::unspill(Extent& extent, std::uint32_t slot, const PageCopy& save, const PageCopy& restore) {
+  Arena& arena = *extent.arena;
+  Page& old = *extent.slots[slot].page;
+  const Site home = old.home;
+  std::vector<Site> sites = old.sites;
+  std::erase_if(sites, [&](Site site) { return site.extent != &extent || site.slot != slot; });
+
+  std::vector<Page*> fresh;
+  pages_->begin_claims();
+  try {
+    fresh = pages_->gather({.arena = &arena, .pages = 1, .effort = Effort::desperate});
+  } catch (const Error& error) {
+    if (error.code() != Code::out_of_memory) throw;
+    return false;
+  }
+  const Finally tidy{[&] { pages_->release_unmapped(fresh); }};
+  if (!aliasing_) pages_->unmap(fresh[0]->sites);
+  save(range_of(home));
+
+  const auto put = [&](Page* page) {
+    for (const Site site : sites) {
+      if (mapping_at(site).page == page) continue;
+      if (mapping_at(site).page != nullptr) pages_->unmap({site});
+      pages_->map(site, {&page, 1});
+    }
+    restore(range_of(home));
+  };
+  // Whichever page ends up in place gets the contents, and a driver that keeps failing has lost the device anyway.
+  const Finally settle{[&] {
+    if (mapping_at(home).page == nullptr) return;
+    vacate(arena, extent.slots[slot]);
+    employ(home);
+    journal_->flush();
+  }};
+  try {
+    put(fresh[0]);
+  } catch (const Error&) {
+    put(&old);
+    throw;
+  }
+  return true;
+}
+
+}  // namespace pagewell
