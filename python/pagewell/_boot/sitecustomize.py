@@ -57,7 +57,12 @@ def install() -> None:
 
 
 class InstallingLoader:
-    """Stands in for PyTorch's loader until the module runs. Merely finding PyTorch must not install anything."""
+    """Stands in for PyTorch's loader until the module runs. Merely finding PyTorch must not install anything.
+
+    Each of torch and torch_npu may import the other, and the heap is installed when the outer import ends.
+    """
+
+    _depth = 0
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -69,9 +74,13 @@ class InstallingLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         load_pagewell()
-        self._loader.exec_module(module)
-        # Still under the module's import lock, so no other thread can make a tensor first.
-        install()
+        InstallingLoader._depth += 1
+        try:
+            self._loader.exec_module(module)
+        finally:
+            InstallingLoader._depth -= 1
+        if InstallingLoader._depth == 0:
+            install()  # Still under the module's import lock, so no other thread can make a tensor first.
 
 
 class Finder:
@@ -80,7 +89,7 @@ class Finder:
     _searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name not in ("torch", "torch_npu") or self._searching:
             return None
         from importlib.util import find_spec
 
