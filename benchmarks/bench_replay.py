@@ -7,6 +7,7 @@ Replays the snapshots in benchmarks/traces and under each FOLDER, and exits with
 
 import argparse
 import gzip
+import itertools
 import pickle
 import statistics
 import subprocess
@@ -39,21 +40,31 @@ def main(argv: Sequence[str] = ()) -> int:
         if not found:
             parser.error(f"no *.pickle or *.pickle.gz under {folder}")
         paths += found
-    console = Console(markup=False, highlight=False, width=120)
+    console = Console(markup=False, highlight=False, width=132)
     return 0 if all([held(console, paths), speed(console)]) else 1
 
 
 def held(console: Console, paths: list[Path]) -> bool:
-    columns = "Trace", "Live GiB", "Recorded / live", "Held / live", "Held - live MiB", "Allowed MiB", "Driver calls"
+    columns = (
+        "Trace",
+        "Driver",
+        "Live GiB",
+        "Recorded / live",
+        "Held / live",
+        "Held - live MiB",
+        "Allowed MiB",
+        "Driver calls",
+    )
     table = Table(*columns, "", title="Peak held <= 1.02 x live + 128 MiB (simulated device)", box=box.SIMPLE_HEAD)
     met = []
-    for path in paths:
-        for one in simulate(path):
+    for path, driver in itertools.product(paths, ("CUDA", "Ascend")):
+        for one in simulate(path, ascend=driver == "Ascend"):
             live = max(one.peak_live_bytes, 1)
             over, allowed = one.peak_held_bytes - live, 0.02 * live + 128 * MIB
             met.append(over <= allowed)
             table.add_row(
                 path.name.split(".pickle")[0] + (f" (device {one.device})" if one.device else ""),
+                driver,
                 f"{live / GIB:.2f}",
                 f"{one.recorded_peak_reserved_bytes / live:.3f}",
                 f"{one.peak_held_bytes / live:.3f}",

@@ -47,7 +47,7 @@ def compiles(site: Path) -> bool:
     build = TorchBuild(site / "torch", values["__version__"], values["git_version"], values["cuda"])
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     passed = True
-    for kind in ("cpu", "cuda"):
+    for kind in ("cpu", "cuda", "npu"):
         command = [*compiler, *compile_arguments(kind, build, SOURCES), *WARNINGS, "-fsyntax-only"]
         ok = subprocess.run([word for word in command if word != "-shared"]).returncode == 0
         print(f"PyTorch {build.version}, {kind} layer: {'ok' if ok else 'FAILED'}", flush=True)

@@ -39,8 +39,10 @@ void bind(const nb::module_& module) {
   nb::class_<Player>(module, "Player")
       .def("__init__",
            [](Player* player, const nb::bytes& blocks, const nb::bytes& steps, std::size_t prologue,
-              std::uint64_t reserved, std::size_t points) {
-             new (player) Player{{rows<Block>(blocks), rows<Step>(steps), prologue, Bytes{reserved}}, points};
+              std::uint64_t reserved, std::size_t points, bool ascend) {
+             new (player) Player{{rows<Block>(blocks), rows<Step>(steps), prologue, Bytes{reserved}},
+                                 points,
+                                 ascend ? ascend_capabilities() : cuda_capabilities};
            })
       .def(
           "advance", [](Player& player) { return player.advance(turn); }, nb::call_guard<nb::gil_scoped_release>())

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <bit>
 #include <cstdlib>
 #include <iomanip>
 #include <limits>
@@ -68,15 +69,16 @@ class AscendDriver final : public Driver {
     std::size_t granularity = 0;
     if (!supported(acl->aclrtMemGetAllocationGranularity(&properties_, minimum_granularity, &granularity),
                    "report its page size") ||
-        granularity == 0 || raw(ascend_capabilities.small_page) % granularity != 0) {
-      throw Error{Code::unavailable, name(), " cannot map pages of 2 MiB. Run it without pagewell."};
+        !std::has_single_bit(granularity)) {
+      throw Error{Code::unavailable, name(), " has no virtual memory management. Run it without pagewell."};
     }
+    capabilities_ = ascend_capabilities(Bytes{granularity});
     uuid_ = identify(acl, index);
   }
 
   [[nodiscard]] std::string name() const override { return concat("npu:", index_); }
   [[nodiscard]] std::string uuid() const override { return uuid_; }
-  [[nodiscard]] Capabilities capabilities() const override { return ascend_capabilities; }
+  [[nodiscard]] Capabilities capabilities() const override { return capabilities_; }
 
   DeviceMemory memory() override {
     const Scope acl{context_};
@@ -92,7 +94,7 @@ class AscendDriver final : public Driver {
   Address reserve(Bytes size) override {
     const Scope acl{context_};
     const std::scoped_lock lock{mutex_};
-    const Bytes page = ascend_capabilities.large_page;
+    const Bytes page = capabilities_.large_page;
     void* base = nullptr;
     check(acl->aclrtReserveMemAddress(&base, raw(size + page), 0, nullptr, 0), "reserve addresses");
     const Address start{raw(round_up(Bytes{raw(to_address(base))}, page))};
@@ -224,7 +226,8 @@ class AscendDriver final : public Driver {
     for (auto at = mappings_.lower_bound(range.start); at != mappings_.end() && *at < range.end();) {
       leftovers_.insert(mappings_.extract(at++));
     }
-    attempt([&] { remove_leftovers(acl); });
+    const auto remove = [&] { remove_leftovers(acl); };
+    if (!attempt(remove)) attempt(remove);
   }
 
   void remove_leftovers(const Scope& acl) {
@@ -237,6 +240,7 @@ class AscendDriver final : public Driver {
   void* context_;
   PageProperties properties_;
   std::unique_ptr<Copier> copier_;
+  Capabilities capabilities_{};
   std::string uuid_;
   std::mutex mutex_;
   std::map<Address, void*> bases_;  // Of reservations: what the caller got, and what ACL gave.

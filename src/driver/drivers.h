@@ -45,13 +45,15 @@ inline constexpr Capabilities cuda_capabilities{.alignment = 512_B,
                                                 .host_pages = true};
 
 /// ACL reserves at most 128 GiB a call, of which alignment takes a page.
-inline constexpr Capabilities ascend_capabilities{.alignment = 512_B,
-                                                  .small_page = 2_MiB,
-                                                  .large_page = 32_MiB,
-                                                  .largest_reservation = 128_GiB - 32_MiB,
-                                                  .aliasing = false,
-                                                  .asynchronous = true,
-                                                  .overcommits = false,
-                                                  .padding = 32_B};
+constexpr Capabilities ascend_capabilities(Bytes granularity = 2_MiB) {
+  return {.alignment = 512_B,
+          .small_page = granularity,
+          .large_page = granularity * 16,
+          .largest_reservation = 128_GiB - granularity * 16,
+          .aliasing = false,
+          .asynchronous = true,
+          .overcommits = false,
+          .padding = 32_B};
+}
 
 }  // namespace pagewell

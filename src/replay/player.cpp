@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "driver/drivers.h"
 
 namespace pagewell::replay {
 namespace {
@@ -24,11 +23,11 @@ PoolId pool_id(std::uint64_t pool) { return {pool, 0}; }
 
 }  // namespace
 
-Player::Player(Script script, std::size_t points)
+Player::Player(Script script, std::size_t points, Capabilities capabilities)
     : script_{std::move(script)},
       steps_per_point_{(script_.steps.size() - script_.prologue) / std::max<std::size_t>(points, 1) + 1},
       // Room to spare, since the question is what the heap holds when nothing presses it.
-      heap_{open_simulated_driver(cuda_capabilities, max_bytes * 4)},
+      heap_{open_simulated_driver(capabilities, max_bytes * 4)},
       slots_(script_.blocks.size()),
       now_{.reserved = script_.reserved},
       curve_{now_} {

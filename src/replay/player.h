@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/units.h"
+#include "driver/drivers.h"
 #include "heap/heap.h"
 
 namespace pagewell::replay {
@@ -54,7 +55,7 @@ class Player {
   static constexpr Bytes max_bytes = 4096_GiB;
 
   /// The curve will have at most `points` samples after the first.
-  Player(Script script, std::size_t points);
+  Player(Script script, std::size_t points, Capabilities capabilities = cuda_capabilities);
 
   /// Plays for about `time`, at least one step, and returns the fraction done: exactly 1 at the end.
   double advance(std::chrono::nanoseconds time);

@@ -53,13 +53,15 @@ class Outcome:
         }
 
 
-def simulate(path: Path, device: int | None = None, progress: Progress = lambda stage, done: None) -> list[Outcome]:
-    """Every device, or only `device`, the largest first."""
+def simulate(
+    path: Path, device: int | None = None, progress: Progress = lambda stage, done: None, *, ascend: bool = False
+) -> list[Outcome]:
+    """Every device, or only `device`, the largest first. `ascend` takes that driver's capabilities for CUDA's."""
     collecting = gc.isenabled()
     gc.disable()  # Or it walks the millions of loaded containers again and again.
     try:
         scripts = _write_scripts(path, device, progress)
-        outcomes = [_play(number, events, script, progress) for number, events, script in scripts]
+        outcomes = [_play(number, events, script, progress, ascend) for number, events, script in scripts]
     except MemoryError:
         raise ReplayError(f"this machine has too little memory to load it. {TOO_LONG}") from None
     finally:
@@ -78,10 +80,10 @@ def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[t
     return [(number, len(one.events), write_script(number, one, progress)) for number, one in devices.items()]
 
 
-def _play(device: int, events: int, script: Script, progress: Progress) -> Outcome:
+def _play(device: int, events: int, script: Script, progress: Progress, ascend: bool) -> Outcome:
     try:
         player = replay.Player(
-            script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS
+            script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS, ascend
         )
         while (done := player.advance()) < 1:
             progress("Replaying", done)
