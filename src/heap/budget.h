@@ -26,7 +26,10 @@ class Budget {
   /// Sentences for an out-of-memory error, each with a space before it: who else holds the device.
   virtual std::string neighbours() = 0;
 
-  /// After each pause and resume: all that paused regions need back.
+  /// Before a resume that needs `size`, of which `idle` is at hand: takes back the share that the pause lent, or
+  /// throws `Code::out_of_memory`.
+  virtual void recall(Bytes /*size*/, Bytes /*idle*/) {}
+  /// As each `Suspension` ends: all that paused regions need back.
   virtual void note_paused(Bytes total) noexcept = 0;
 };
 

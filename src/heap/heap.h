@@ -56,6 +56,9 @@ class Heap {
 
   /// Waits for the device, then gives back idle pages and what released pools left. Does nothing during a capture.
   void trim();
+  /// Gives back the pages that are idle now, once the device has finished the work queued so far. It never waits for
+  /// that, nor acts during a capture: call it again until it returns true.
+  bool spare_idle();
   /// The most that the heap may hold from now on. Empty: whatever the device gives.
   void set_limit(std::optional<Bytes> limit);
   [[nodiscard]] std::optional<Bytes> limit() const;

@@ -60,6 +60,7 @@ struct Page {
   Bytes size{};
   Tier tier = Tier::device;
   bool busy = false;        // It backs a slot. If not, it is idle.
+  bool offered = false;     // It has been idle since `Heap::spare_idle` began.
   Fence last_use;           // Idle pages only.
   Page* older = nullptr;    // Neighbours among the pages that went idle on the same timeline.
   Page* newer = nullptr;    //

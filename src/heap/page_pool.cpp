@@ -37,7 +37,7 @@ void PagePool::retire(Page& page, Fence last_use) noexcept {
   } else if (page.busy) {
     stats_->spilled_bytes.remove(raw(page.size));
   }
-  page.busy = false;
+  page.busy = page.offered = false;
   page.last_use = last_use;
   page.newer = nullptr;
   page.older = std::exchange(list.newest, &page);
@@ -299,6 +299,16 @@ void PagePool::release_idle(Tier tier) {
   std::vector<Page*> idle;
   for_each_idle(tier, [&](Page& page) { idle.push_back(&page); });
   release(idle);
+}
+
+void PagePool::release_offered() {
+  std::vector<Page*> offered;
+  for_each_idle([&](Page& page) {
+    if (!page.offered) return;
+    for (const Site site : page.sites) mapping_at(site).last_use = 0;
+    offered.push_back(&page);
+  });
+  release(offered);
 }
 
 std::vector<Range> PagePool::mapped_ranges() const {

@@ -64,6 +64,10 @@ LivePage live_page(const Extent& extent, std::uint32_t slot) {
 
 Suspension::Suspension(Heap& heap) : heap_{heap.state_.get()}, lock_{heap_->mutex} {}
 
+Suspension::~Suspension() {
+  if (lock_ && heap_->pages.budget() != nullptr) heap_->pages.budget()->note_paused(heap_->stats.paused_bytes);
+}
+
 void Suspension::listen(PauseListener* listener) { heap_->backing.listen(listener); }
 
 bool Suspension::capturing() const { return heap_->timelines.capturing(); }
@@ -135,7 +139,6 @@ void Suspension::release_idle() noexcept {
   };
   if (!attempt(release)) attempt(release);
   heap_->pages.forget_peaks();
-  if (Budget* const budget = heap_->pages.budget()) budget->note_paused(heap_->stats.paused_bytes);
 }
 
 void Suspension::require_room(std::span<const RegionId> regions) const {
@@ -145,8 +148,9 @@ void Suspension::require_room(std::span<const RegionId> regions) const {
   }
   if (needed == 0_B) return;
   const Bytes idle = heap_->stats.idle_bytes;
-  Bytes room = heap_->pages.room() + idle;
   Budget* const budget = heap_->pages.budget();
+  if (budget != nullptr) budget->recall(needed, idle);
+  Bytes room = heap_->pages.room() + idle;
   if (needed > room && budget != nullptr && budget->ask_neighbours(needed - idle)) room = heap_->pages.room() + idle;
   if (needed <= room) return;
   if (budget != nullptr && needed > budget->room() + idle) {
@@ -229,7 +233,6 @@ void Suspension::resume(RegionId region) noexcept {
     arena.paused = false;
   });
   heap_->pages.note_live();
-  if (Budget* const budget = heap_->pages.budget()) budget->note_paused(heap_->stats.paused_bytes);
 }
 
 }  // namespace pagewell

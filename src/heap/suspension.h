@@ -42,6 +42,9 @@ class PauseListener {
 class Suspension {
  public:
   explicit Suspension(Heap& heap);
+  Suspension(Suspension&&) = default;
+  /// Tells the budget what is paused.
+  ~Suspension();
 
   /// One listener at a time, or null.
   void listen(PauseListener* listener);
