@@ -30,6 +30,8 @@ std::map<std::string, std::uint64_t> stats(const std::string& kind, int index) {
       {"idle_bytes", raw(now.idle_bytes)},
       {"pinned_bytes", raw(now.pinned_bytes)},
       {"paused_bytes", raw(now.paused_bytes)},
+      {"spilled_bytes", now.spilled_bytes.current},
+      {"peak_spilled_bytes", now.spilled_bytes.peak},
       {"driver_calls", now.driver_calls},
       {"highest_live_bytes", raw(now.highest_live_bytes)},
       {"highest_held_bytes", raw(now.highest_held_bytes)},

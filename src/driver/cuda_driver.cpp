@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/host_memory.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_copier.h"
 #include "driver/drivers.h"
@@ -72,6 +73,9 @@ class CudaDriver final : public Driver {
     check(cu.cuDevicePrimaryCtxRetain(&context_, device), "create the device's context");
 
     uuid_ = uuid_of(device);
+    // Drivers before CUDA 12.2 know neither this attribute nor host pages.
+    capabilities_.host_pages =
+        cu.cuDeviceGetAttribute(&nearest_node_, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device) == CUDA_SUCCESS;
     copier_ = cuda::make_copier(context_);
 
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -117,6 +121,17 @@ class CudaDriver final : public Driver {
   PageHandle create(Bytes size) override {
     CUmemGenericAllocationHandle page = 0;
     check(Scope { context_ } -> cuMemCreate(&page, raw(size), &properties_, 0), "create a page");
+    return PageHandle{page};
+  }
+
+  PageHandle create_on_host(Bytes size) override {
+    require_host_memory(size, "a page");
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    properties.location.id = std::max(nearest_node_, 0);
+    CUmemGenericAllocationHandle page = 0;
+    check(Scope { context_ } -> cuMemCreate(&page, raw(size), &properties, 0), "create a page in host memory");
     return PageHandle{page};
   }
 
@@ -196,6 +211,7 @@ class CudaDriver final : public Driver {
  private:
   int index_;
   std::string uuid_;
+  int nearest_node_ = -1;
   CUcontext context_ = nullptr;
   CUmemAllocationProp properties_{};
   Capabilities capabilities_ = cuda_capabilities;

@@ -52,7 +52,8 @@ class HostDriver final : public SynchronousDriver {
             .largest_reservation = 16384_GiB,
             .aliasing = false,
             .asynchronous = false,
-            .overcommits = true};
+            .overcommits = true,
+.host_pages = true};
   }
 
   DeviceMemory memory() override { return host_memory(); }
@@ -62,6 +63,11 @@ class HostDriver final : public SynchronousDriver {
   void unreserve(Range reservation) override { unreserve_host(reservation); }
 
   PageHandle create(Bytes /*size*/) override { return PageHandle{++pages_created_}; }
+  /// The same memory, outside the budget. It lets a program's spilling be tried with no GPU.
+  PageHandle create_on_host(Bytes size) override {
+    require_host_memory(size, "a page");
+    return create(size);
+  }
   void release(PageHandle /*page*/) override {}
 
   void map(Address start, Bytes page_size, std::span<const PageHandle> pages) override {

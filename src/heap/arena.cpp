@@ -88,7 +88,7 @@ Extent& Arena::add_extent(Range range, std::uint32_t serial) {
                                                 .views = {{.base = range.start, .mappings = {}}},
                                                 .paused_sites = {}});
   extent.first = new_span();
-  *extent.first = {.size = range.size, .extent = &extent};
+  *extent.first = {.size = range.size, .extent = &extent, .right = nullptr};
   holes_.insert(extent.first);
   return extent;
 }
@@ -106,7 +106,7 @@ void Arena::recycle(Span* span) noexcept { span->after = std::exchange(spare_spa
 /// Returns the upper part, as a hole.
 Span* Arena::split(Span* span, Bytes at) noexcept {
   Span* const upper = new_span();
-  *upper = {.offset = at, .size = span->end() - at, .extent = span->extent, .before = span, .after = span->after};
+  *upper = {.offset = at, .size = span->end() - at, .extent = span->extent, .before = span, .after = span->after, .right = nullptr};
   if (upper->after != nullptr) upper->after->before = upper;
   span->after = upper;
   span->size = at - span->offset;

@@ -63,7 +63,8 @@ class Heap {
   void set_limit(std::optional<Bytes> limit);
   [[nodiscard]] std::optional<Bytes> limit() const;
   /// Lets blocks outside pools use up to `limit` of host memory where they would otherwise fail. Zero: none.
-  void set_spill_limit(Bytes limit);
+  /// `notify` runs under the heap's lock after a block has got host pages.
+  void set_spill_limit(Bytes limit, void (*notify)(const Driver&) = nullptr);
   /// Gives idle host pages back. `trim` keeps them, since they are slow to make and are not the device's.
   void release_host_pages();
   /// Null for none. It outlives its use, and is asked at once for what the heap holds: `Code::out_of_memory` if it

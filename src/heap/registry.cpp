@@ -16,7 +16,8 @@ std::mutex opening;
 std::array<std::array<std::atomic<Heap*>, max_devices>, kinds> heaps{};
 std::array<Device, kinds * max_devices> order{};
 std::size_t open_count = 0;
-void (*opening_hook)(Device, Heap&) = nullptr;
+std::array<void (*)(Device, Heap&), 4> opening_hooks{};
+std::size_t hook_count = 0;
 
 std::span<const Device> opened() { return {order.data(), open_count}; }
 
@@ -47,7 +48,7 @@ void guard_heaps_against_fork() {
   [[maybe_unused]] static const int once = pthread_atfork(lock_all, unlock_all, unlock_all);
 }
 
-void on_opening(void (*hook)(Device, Heap&)) { opening_hook = hook; }
+void on_opening(void (*hook)(Device, Heap&)) { opening_hooks.at(hook_count++) = hook; }
 
 Heap* find_heap(Device device) noexcept {
   return in_range(device) ? entry(device).load(std::memory_order_acquire) : nullptr;
@@ -68,7 +69,7 @@ Heap& open_heap(Device device) {
   const std::scoped_lock lock{opening};
   if (Heap* const heap = find_heap(device)) return *heap;
   auto made = std::make_unique<Heap>(open_driver(device));
-  if (opening_hook != nullptr) opening_hook(device, *made);
+  for (const auto hook : std::span{opening_hooks.data(), hook_count}) hook(device, *made);
   Heap* const heap = made.release();
   order.at(open_count++) = device;
   entry(device).store(heap, std::memory_order_release);

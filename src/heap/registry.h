@@ -15,7 +15,7 @@ inline constexpr int max_devices = 128;
 /// The device's heap, opened on first use.
 Heap& open_heap(Device device);
 
-/// `hook` sees each heap before anything else does. If it throws, the heap stays closed. Set it as the library loads.
+/// `hook` sees each heap before anything else does. If it throws, the heap stays closed. Add it as the library loads.
 void on_opening(void (*hook)(Device device, Heap& heap));
 
 /// Null until the heap is open. Takes no lock and touches no device.

@@ -5,12 +5,13 @@
 
 namespace pagewell {
 
-void Heap::set_spill_limit(Bytes limit) {
+void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
   const std::scoped_lock lock{state_->mutex};
   if (limit != 0_B && !state_->capabilities.host_pages) {
     throw Error{Code::unavailable, state_->driver->name(), " cannot use host memory as its own. Run without spill."};
   }
   state_->pages.host.limit = limit;
+  state_->notify_of_spill = notify;
   state_->largest_block = state_->device_total + limit;
 }
 
@@ -23,7 +24,9 @@ Span* HeapState::spill(const Request& request, Bytes size, std::string& cause) {
   if (pages.host.limit == 0_B || request.pool != PoolId{} || memory_of(request.region) != Memory::paged) return nullptr;
   Lane& lane = lane_for(request, true);
   try {
-    return place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());
+    Span* const block = place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());
+    if (notify_of_spill != nullptr && stats.spilled_bytes.current != 0) attempt([this] { notify_of_spill(*driver); });
+    return block;
   } catch (const Error& error) {
     if (error.code() != Code::out_of_memory) throw;
     cause = concat(cause, ", and it cannot spill: ", error.what());

@@ -122,6 +122,7 @@ struct HeapState {
   std::unique_ptr<Driver> driver;
   Capabilities capabilities;
   Bytes device_total;
+  void (*notify_of_spill)(const Driver&) = nullptr;
   Bytes largest_block = device_total;
   Stats stats;
   Journal journal;
