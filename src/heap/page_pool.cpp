@@ -303,7 +303,7 @@ void PagePool::release_idle(Tier tier) {
 
 void PagePool::release_offered() {
   std::vector<Page*> offered;
-  for_each_idle([&](Page& page) {
+  for_each_idle(Tier::device, [&](Page& page) {
     if (!page.offered) return;
     for (const Site site : page.sites) mapping_at(site).last_use = 0;
     offered.push_back(&page);

@@ -53,6 +53,8 @@ class PagePool {
   /// Releases those of `pages` that are the device's and have no mapping.
   void release_unmapped(std::span<Page* const> pages) noexcept;
   void release_idle(Tier tier = Tier::device);
+  /// The caller knows that their last uses have finished.
+  void release_offered();
   /// Every mapped range.
   [[nodiscard]] std::vector<Range> mapped_ranges() const;
 

@@ -49,6 +49,26 @@ void Heap::trim() {
   });
 }
 
+bool Heap::spare_idle() {
+  HeapState& heap = *state_;
+  const std::scoped_lock lock{heap.mutex};
+  if (heap.timelines.capturing()) return false;
+  Timeline& device = heap.timelines.whole_device();
+  if (heap.offer == 0) {
+    heap.collect_deferred(false);
+    if (heap.stats.idle_bytes == 0_B) return true;
+    const Epoch now = device.now();
+    device.end(now);
+    heap.offer = now;
+    heap.pages.for_each_idle(Tier::device, [](Page& page) { page.offered = true; });
+  }
+  device.poll();
+  if (!device.finished(heap.offer)) return false;
+  heap.offer = 0;
+  heap.pages.release_offered();
+  return true;
+}
+
 Heap::~Heap() {
   HeapState& heap = *state_;
   heap.journal.observe(nullptr);
