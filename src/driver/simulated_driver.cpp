@@ -8,6 +8,21 @@
 namespace pagewell {
 namespace {
 
+/// With no contents to save, only regions that discard theirs can pause.
+class EmptyCopier final : public Copier {
+ public:
+  void pin(Range /*host*/) override {}
+  void unpin(Range /*host*/) override {}
+  void zero(Range /*device*/) override {}
+  void finish() override {}
+  void copy_to_host(Address /*host*/, Range /*device*/) override { refuse(); }
+  void copy_from_host(Range /*device*/, Address /*host*/) override { refuse(); }
+  std::vector<Fingerprint> fingerprint(std::span<const Range> /*ranges*/, std::uint64_t /*seed*/) override { refuse(); }
+
+ private:
+  [[noreturn]] static void refuse() { throw Error{Code::unavailable, "a simulated device has no contents"}; }
+};
+
 class SimulatedDriver final : public SynchronousDriver {
  public:
   SimulatedDriver(Capabilities capabilities, Bytes total) : capabilities_{capabilities}, total_{total} {}
@@ -20,7 +35,7 @@ class SimulatedDriver final : public SynchronousDriver {
     return {.free = excess(total_, used_), .total = total_};
   }
 
-  Copier& copier() override { throw Error{Code::unavailable, "a simulated device has no contents"}; }
+  Copier& copier() override { return copier_; }
 
   Address reserve(Bytes size) override {
     const std::scoped_lock lock{mutex_};
@@ -61,6 +76,7 @@ class SimulatedDriver final : public SynchronousDriver {
 
   Capabilities capabilities_;
   Bytes total_;
+  EmptyCopier copier_;
   std::mutex mutex_;
   Bytes used_{};
   Address next_address_{std::uint64_t{1} << 40U};

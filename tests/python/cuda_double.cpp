@@ -10,6 +10,8 @@
 #include <utility>
 
 #include "heap/registry.h"
+#include "region/current.h"
+#include "region/regions.h"
 
 namespace {
 
@@ -55,6 +57,15 @@ Heap& open_heap(Device device) {
     heap = new Heap{std::move(driver)};
   }
   return *heap;
+}
+
+Regions& process_regions() {
+  static auto* const regions = new Regions{[] {
+    std::vector<Heap*> open{heaps.begin(), heaps.end()};
+    std::erase(open, nullptr);
+    return open;
+  }};
+  return *regions;
 }
 
 }  // namespace pagewell
@@ -149,6 +160,13 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* exec, cudaGraph_t /*g
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t /*graph*/) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t /*exec*/) { return cudaSuccess; }
+
+// Enough of cuBLAS for PyTorch to allocate its workspaces.
+int cublasCreate_v2(void** handle) { return make(handle); }
+int cublasLtCreate(void** handle) { return make(handle); }
+int cublasSetStream_v2(void* /*handle*/, cudaStream_t /*stream*/) { return 0; }
+int cublasSetWorkspace_v2(void* /*handle*/, void* /*workspace*/, std::size_t /*size*/) { return 0; }
+int cublasSetMathMode(void* /*handle*/, int /*mode*/) { return 0; }
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
