@@ -1,13 +1,14 @@
 """Regions: tagged memory that can leave the device and return to the same addresses."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Literal
 
 from pagewell import _api
 from pagewell._core import region as _regions
 
-_KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.Keep.nothing}
+KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.Keep.nothing}
 
 
 @contextlib.contextmanager
@@ -20,15 +21,15 @@ def region(tag: str | None, keep: Literal["host", "disk"] | None = "host", retai
     Other threads are not covered, and on a GPU autograd runs the backward pass on threads of its own. It calls
     `install()` if nothing has yet.
     """
-    if not isinstance(keep, str | None) or keep not in _KEEP:
+    if not isinstance(keep, str | None) or keep not in KEEP:
         raise ValueError(
             f"keep={keep!r} is not a place for a region's contents. Use 'host', 'disk', or None to discard."
         )
     chosen = None
     if tag is not None:
         checked(tag)
-        require_heap()
-        chosen = _regions.define(tag, _KEEP[keep], bool(retain))
+        prepare()
+        chosen = _regions.define(tag, KEEP[keep], bool(retain))
     outer = _regions.choose(chosen)
     try:
         yield
@@ -59,7 +60,9 @@ def checked(tag: object) -> str:
     return tag
 
 
-def require_heap() -> None:
-    """On PyTorch's own allocator a region would stay empty, and pausing it would silently free nothing."""
-    if not _api._installed:
+def prepare() -> None:
+    """Readies the process for regions."""
+    # NCCL would register a captured graph's pages, and hang on replay once a resume has replaced them.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if not _api._installed:  # On PyTorch's own allocator a region would stay empty, and a pause would free nothing.
         _api.install()

@@ -5,9 +5,9 @@
 
 #include <cstdio>
 
-#include "region/current.h"
 #include "region/margin.h"
 #include "torch/gpu.h"
+#include "torch/own_blocks.h"
 
 namespace pagewell::pytorch {
 
@@ -20,7 +20,7 @@ class CudaBlocks : public NewestInterface {
   c10::DataPtr allocate(std::size_t size) final {
     Gpu& gpu = current_gpu();
     const StreamRef stream = to_stream_ref(c10::cuda::getCurrentCUDAStream(gpu.index));
-    return owning(obtain(gpu, Bytes{size}, stream), gpu);
+    return owning(obtain(gpu, Bytes{size}, stream, __builtin_return_address(0)), gpu);
   }
 
   c10::DataPtr allocateWithAddress(std::size_t size, void* address) final {
@@ -39,7 +39,7 @@ class CudaBlocks : public NewestInterface {
     // A bare handle does not say who owns the stream, unless it is the current or the default one.
     const StreamRef current = to_stream_ref(c10::cuda::getCurrentCUDAStream(gpu.index));
     const StreamRef other{.handle = to_stream(stream), .transient = stream != nullptr};
-    return obtain(gpu, Bytes{size}, other.handle == current.handle ? current : other);
+    return obtain(gpu, Bytes{size}, other.handle == current.handle ? current : other, __builtin_return_address(0));
   }
 
   void raw_delete(void* pointer) final { TORCH_CHECK(give_back(pointer), "invalid device pointer: ", pointer); }
@@ -106,7 +106,7 @@ class CudaBlocks : public NewestInterface {
   }
 
  private:
-  void* obtain(Gpu& gpu, Bytes size, StreamRef stream) {
+  void* obtain(Gpu& gpu, Bytes size, StreamRef stream, const void* caller) {
     if (size == 0_B) return nullptr;
     if (!enabled_.load(std::memory_order_relaxed)) [[unlikely]] {
       void* pointer = nullptr;
@@ -115,7 +115,7 @@ class CudaBlocks : public NewestInterface {
     }
     const ContextScope context{native::RecordContext::STATE};
     Heap& heap = gpu.heap();
-    const Request request{size, stream, gpu.routes.pool_for(heap, stream.handle), region_for_request()};
+    const Request request{size, stream, gpu.routes.pool_for(heap, stream.handle), region_for(size, caller)};
     Address address{};
     for (bool first_try = true; address == Address{}; first_try = false) {
       try {
