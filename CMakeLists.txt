@@ -7,6 +7,7 @@ project(pagewell VERSION ${version} LANGUAGES CXX)
 option(PAGEWELL_PYTHON "Build the Python extension" OFF)
 option(PAGEWELL_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
 option(PAGEWELL_CONFORMANCE "Build the drivers' conformance program" OFF)
+option(PAGEWELL_BENCHMARKS "Build the bare heap's benchmark (needs Google Benchmark)" OFF)
 option(PAGEWELL_FUZZ "Build the libFuzzer targets (needs Clang)" OFF)
 set(PAGEWELL_SANITIZE "" CACHE STRING "Sanitizers for all code: address,undefined or thread")
 
@@ -54,6 +55,10 @@ endif()
 include(cmake/install.cmake)
 if(PAGEWELL_PYTHON)
   include(cmake/python.cmake)
+endif()
+
+if(PAGEWELL_BENCHMARKS)
+  add_subdirectory(benchmarks)
 endif()
 
 enable_testing()

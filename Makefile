@@ -23,7 +23,7 @@ CPP_FILES = $(shell find benchmarks include python src tests -name '*.cpp' -o -n
 ENVIRONMENT := $(if $(OFFLINE),install-offline,install)
 IN_ENVIRONMENT := $(if $(OFFLINE),$(OFFLINE_VENV),$(VENV))
 
-.PHONY: test test-cpp test-python demo bench gpu-check install install-offline lint tidy format sanitize fuzz clean
+.PHONY: test test-cpp test-python demo bench bench-heap gpu-check install install-offline lint tidy format sanitize fuzz clean
 .NOTPARALLEL:
 
 test: test-cpp test-python
@@ -46,9 +46,13 @@ test-python: install
 demo: $(ENVIRONMENT)
 	$(IN_ENVIRONMENT) python examples/demo.py $(ARGS)
 
-# Replay comes first, since it needs no GPU.
+bench-heap: .venv/has-tools
+	@$(NEED) libbenchmark-dev
+	$(CONFIGURE) -B build/bench -DPAGEWELL_BENCHMARKS=ON
+	$(VENV) cmake --build build/bench
+	build/bench/benchmarks/heap_benchmark $(ARGS)
+
 bench: $(ENVIRONMENT)
-	$(IN_ENVIRONMENT) python benchmarks/bench_replay.py
 	$(IN_ENVIRONMENT) python benchmarks/run.py $(ARGS)
 
 # Time on a GPU is dear, so the second half runs even if the first has failed.

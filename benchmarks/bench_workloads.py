@@ -1,6 +1,7 @@
 """Memory, speed and results of the programs in models.py, on each allocator."""
 
 import importlib
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -16,9 +17,13 @@ from allocators import GiB, MiB
 from bench_fixed_loop import COUNTERS
 from report import Report
 
+import pagewell
+
 # The first run may fill the driver's cache of compiled kernels for the rest, so pagewell takes that handicap. It also
-# finds the live bytes that "capped" needs.
-CASES = ("pagewell", "native", "capped", "expandable")
+# finds the live bytes that the limited cases need.
+CASES = ("pagewell", "native", "capped", "spill", "expandable", "deep-spill")
+UNTARGETED = ("expandable", "deep-spill")  # Once is enough for these.
+SHARE_OF_LIVE = {"capped": 1.02, "spill": 0.9, "deep-spill": 0.75}
 
 # What a process takes of the device at 12 steps, generously, for deciding which untimed runs may overlap.
 DEVICE_GIB = {
@@ -35,7 +40,7 @@ def import_models() -> None:
         importlib.import_module(f"transformers.models.{name}")
 
 
-def measure(workload: str, allocator: str, steps: int, *options: str) -> Run:
+def measure(workload: str, allocator: str, steps: int, *options: str, budget: int | None = None) -> Run:
     """Runs the program through its own `main`, reading the clock and the counters around each step."""
     seen = []
 
@@ -46,6 +51,8 @@ def measure(workload: str, allocator: str, steps: int, *options: str) -> Run:
             yield result
             start = time.perf_counter()
 
+    if budget:
+        pagewell.install("cuda", budget=budget, spill=True)
     allocators.use(allocator)
     models.main(watched, argv=["watched", f"--steps={steps}", *options])
     if len(seen) < steps:
@@ -57,6 +64,7 @@ def measure(workload: str, allocator: str, steps: int, *options: str) -> Run:
         "step_seconds": statistics.mean(step["seconds"] for step in seen[1:]),
         "live": stats["requested_bytes.all.peak"],
         "held": stats["reserved_bytes.all.peak"],
+        "spilled": seen[-1]["peak_spilled_bytes"],
         "retries": stats["num_alloc_retries"],
         **{name: (seen[-1][name] - seen[0][name]) / (steps - 1) for name in COUNTERS},
     }
@@ -69,6 +77,7 @@ def counters(run: Run) -> str:
 def describe(run: Run) -> str:
     text = f"{run['step_seconds'] * 1000:.2f} ms a step, {run['live'] / GiB:.2f} GiB live"
     text += f", held {run['held'] / run['live']:.4f} x, {run['retries']} retries"
+    text += f", {run['spilled'] / GiB:.2f} GiB spilled" if run["spilled"] else ""
     return f"{text}; a step: {counters(run)}" if run["steps"][0]["driver_calls"] else text
 
 
@@ -78,20 +87,29 @@ def timed_section(report: Report, workloads: list[str], chosen: list[str], steps
         runs: dict[str, list[Run]] = defaultdict(list)
         for repeat in range(repeats):
             for case in order[::-1] if repeat % 2 else order:
-                if case != "capped":
-                    function = partial(measure, workload, case, steps)
-                elif runs.get("pagewell"):
-                    cap = 1.02 * runs["pagewell"][0]["live"] / GiB
-                    function = partial(measure, workload, "pagewell", steps, f"--cap={cap}")
-                else:
+                if (repeat and case in UNTARGETED) or (case in SHARE_OF_LIVE and not runs.get("pagewell")):
                     continue
+                function = partial(measure, workload, "pagewell" if case in SHARE_OF_LIVE else case, steps)
+                if case in SHARE_OF_LIVE:
+                    limit = int(SHARE_OF_LIVE[case] * runs["pagewell"][0]["live"])
+                    function = (
+                        partial(function, f"--cap={limit / GiB}")
+                        if case == "capped"
+                        else partial(function, budget=limit)
+                    )
                 if run := report.case(f"{workload} {case}", forking.run(function, timeout=60 + 5 * steps), describe):
                     runs[case].append(run)
         judge(report, workload, runs)
 
 
+def step_seconds(runs: list[Run]) -> float:
+    """The mean over the steps of each one's fastest run. The steps differ in size, and a busy host only adds time."""
+    by_step = zip(*(run["steps"][1:] for run in runs), strict=True)
+    return statistics.mean(min(step["seconds"] for step in repeats) for repeats in by_step)
+
+
 def judge(report: Report, workload: str, runs: dict[str, list[Run]]) -> None:
-    seconds = {case: statistics.median(run["step_seconds"] for run in found) for case, found in runs.items()}
+    seconds = {case: step_seconds(found) for case, found in runs.items()}
     worst = {case: max(found, key=lambda run: run["held"] / run["live"]) for case, found in runs.items()}
     for case, run in worst.items():
         report.note(f"{workload} {case}", f"{seconds[case] * 1000:.2f} ms, held {run['held'] / run['live']:.3f} x live")
@@ -109,22 +127,32 @@ def judge(report: Report, workload: str, runs: dict[str, list[Run]]) -> None:
     if "capped" in runs:
         ratio = seconds["capped"] / seconds["pagewell"]
         report.target(f"{workload} under a cap", "<= 1.05 x uncapped", f"{ratio:.3f} x", ratio <= 1.05)
+    if "spill" in runs:
+        ratio = seconds["spill"] / seconds["pagewell"]
+        report.target(f"{workload} in 0.9 x live", "<= 1.25 x uncapped", f"{ratio:.3f} x", ratio <= 1.25)
+    if "deep-spill" in runs:
+        report.note(f"{workload} in 0.75 x live", f"{seconds['deep-spill'] / seconds['pagewell']:.3f} x uncapped")
 
 
 def deterministic_section(report: Report, workloads: list[str], steps: int, device_bytes: int) -> None:
-    jobs = {
-        (workload, allocator): forking.Job(
-            partial(measure, workload, allocator, steps, "--deterministic"), timeout=60 + 15 * steps, weight=gib
-        )
-        for workload in workloads
-        for allocator, gib in DEVICE_GIB[workload].items()
-    }
-    results: dict[str, dict[str, list[float]]] = defaultdict(dict)
-    for (workload, allocator), outcome in forking.run_all(jobs, device_bytes / GiB if steps <= 12 else 0):
-        name = f"{workload} deterministic"
-        if run := report.case(f"{name} {allocator}", outcome, lambda run: f"ends on {run['steps'][-1]['result']!r}"):
-            found = results[workload]
-            found[allocator] = [step["result"] for step in run["steps"]]
-            if len(found) == 2:
-                same = sum(ours == theirs for ours, theirs in zip(*found.values(), strict=True))
+    """PyTorch's allocator gives the results to match, and the live bytes that set the budget for spilling."""
+    native: dict[str, Run] = {}
+    for cases in (("native", "pagewell"), ("spill",)):
+        jobs = {}
+        for workload, case in itertools.product(workloads, cases):
+            allocator = "native" if case == "native" else "pagewell"
+            if case == "spill" and workload not in native:
+                continue
+            budget = int(SHARE_OF_LIVE[case] * native[workload]["live"]) if case == "spill" else None
+            function = partial(measure, workload, allocator, steps, "--deterministic", budget=budget)
+            jobs[workload, case] = forking.Job(function, 60 + 15 * steps, weight=DEVICE_GIB[workload][allocator])
+        outcomes = dict(forking.run_all(jobs, device_bytes / GiB if steps <= 12 else 0))
+        for workload, case in jobs:
+            name = f"{workload} deterministic {case}"
+            run = report.case(name, outcomes[workload, case], lambda run: f"ends on {run['steps'][-1]['result']!r}")
+            if run and case == "native":
+                native[workload] = run
+            elif run and workload in native:
+                pairs = zip(run["steps"], native[workload]["steps"], strict=True)
+                same = sum(ours["result"] == theirs["result"] for ours, theirs in pairs)
                 report.target(name, "identical to native", f"{same} of {steps} steps", same == steps)

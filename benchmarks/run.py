@@ -28,7 +28,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for flag, choices, meaning in (
         ("--sections", SECTIONS, "what to measure"),
         ("--workloads", tuple(bench_workloads.DEVICE_GIB), "programs of models.py"),
-        ("--allocators", bench_workloads.CASES, "for the timed sections; capped is pagewell under 1.02 x live"),
+        ("--allocators", bench_workloads.CASES, "capped, spill and deep-spill have 1.02, 0.9 and 0.75 x live"),
     ):
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices), help=meaning)
     parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each timed case")
@@ -40,8 +40,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         args.deterministic_steps = args.steps
     if args.repeats < 1 or min(args.steps, args.deterministic_steps) < 2:
         parser.error("it takes at least 1 repeat and 2 steps")
-    if "capped" in args.allocators and "pagewell" not in args.allocators:
-        parser.error("capped takes its limit from an uncapped run: add pagewell to --allocators")
+    if set(bench_workloads.SHARE_OF_LIVE) & set(args.allocators) and "pagewell" not in args.allocators:
+        parser.error("limits come from an uncapped run: add pagewell to --allocators")
     return args
 
 
@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
     if {"workloads", "deterministic"} & set(chosen):
         bench_workloads.import_models()
 
-    uncapped = [name for name in args.allocators if name != "capped"]
+    uncapped = [name for name in args.allocators if name not in bench_workloads.SHARE_OF_LIVE]
     sections: dict[str, Callable[[], None]] = {
         "latency": partial(bench_latency.section, report, uncapped, args.repeats),
         "fixed": partial(bench_fixed_loop.section, report),

@@ -14,7 +14,6 @@
 #include "device.h"
 #include "parts.h"
 #include "region/current.h"
-#include "region/regions.h"
 
 namespace pagewell::bindings {
 namespace {
@@ -49,15 +48,10 @@ std::vector<std::pair<std::string, int>> devices() {
   return names;
 }
 
-void trim() {
-  for (const Device device : open_devices()) find_heap(device)->trim();
-  process_regions().drop_retained();
-}
-
 const Part part{[](nb::module_& core) {
   core.def("stats", stats, nb::arg("kind"), nb::arg("index"), Unlocked{});
   core.def("devices", devices, Unlocked{});
-  core.def("trim", trim, Unlocked{});
+  core.def("trim", trim_process, Unlocked{});
 }};
 
 }  // namespace

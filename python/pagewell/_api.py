@@ -54,6 +54,9 @@ class Stats:
     """What resuming every region will take from the device."""
     regions: dict[str, RegionStats] = dataclasses.field(default_factory=dict, hash=False)
     """By tag."""
+    spilled_bytes: int = 0
+    """In host pages under live blocks. They do not count as held."""
+    peak_spilled_bytes: int = 0
 
 
 def install(device: str | int | torch.device | None = None) -> None:

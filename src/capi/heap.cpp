@@ -100,9 +100,4 @@ pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats
   return guarded([&] { get_stats(checked_device(device), output(stats, "stats")); });
 }
 
-pagewell_status pagewell_trim() {
-  return guarded([] {
-    for (const pagewell::Device device : pagewell::open_devices()) pagewell::find_heap(device)->trim();
-    pagewell::process_regions().drop_retained();
-  });
-}
+pagewell_status pagewell_trim() { return guarded(pagewell::trim_process); }

@@ -35,6 +35,14 @@ Regions* const regions = new Regions{open_heaps};  // NOLINT(cert-err58-cpp)
 
 Regions& process_regions() { return *regions; }
 
+void trim_process() {
+  for (Heap* heap : open_heaps()) {
+    heap->trim();
+    heap->release_host_pages();
+  }
+  regions->drop_retained();
+}
+
 RegionChoice choose_region(RegionChoice choice) {
   ever_chosen.store(true, std::memory_order_relaxed);
   return std::exchange(thread_choice, choice);

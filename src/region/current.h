@@ -13,6 +13,9 @@ struct Region;
 /// Over the registry's heaps. Never destroyed, and a fork leaves it unlocked.
 Regions& process_regions();
 
+/// Gives back all that the process can do without: idle pages of the devices and of the host, and retained backups.
+void trim_process();
+
 /// A thread's choice: a region, null for none, or empty to follow the process's default.
 using RegionChoice = std::optional<const Region*>;
 
