@@ -1,0 +1,18 @@
+"""Ascend NPUs."""
+
+from typing import Any
+
+from pagewell.accelerator._vendor_accelerator import VendorAccelerator
+from pagewell.accelerator._vendors import NPU
+
+
+class NPUAccelerator(VendorAccelerator, vendor=NPU):
+    """Over `torch.npu`."""
+
+
+def npu_module() -> Any:
+    return NPUAccelerator()._namespace()
+
+
+def is_npu_available() -> bool:
+    return NPUAccelerator().is_available()
