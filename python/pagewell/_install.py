@@ -7,44 +7,41 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
-from pagewell import _layer, _layer_command
+from pagewell import _layer, _npu
+from pagewell._install_error import InstallError
+from pagewell._layer_command import TorchBuild
+from pagewell.accelerator import _presence, _vendors
 
 SUPPORTED_MINORS = range(10, 15)
 
 _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
-_DEVICES = Path("/dev")
 
 
 def default_kind() -> str:
     torch = _import_torch()
-    if torch.version.hip:
-        foreign = "ROCm" if (_DEVICES / "kfd").exists() else None
-    else:
+    vendor = _presence.expected_vendor()
+    if not vendor.has_heap:
+        raise _unserved(vendor.title)
+    if vendor is _vendors.CPU and _vendors.requested_name() != "cpu":
+        check("cpu")  # An older PyTorch cannot answer the next question.
         built_for = torch.accelerator.current_accelerator()  # It does not ask the driver.
-        foreign = built_for.type if built_for and built_for.type != "cuda" else None
-    if foreign:
-        raise RuntimeError(
-            f"This PyTorch drives {foreign} devices, and pagewell serves only NVIDIA GPUs and the CPU. "
-            "Run without pagewell, or call pagewell.install('cpu') for the CPU tensors alone."
-        )
-    return "cuda" if torch.version.cuda and _has_nvidia_gpu(torch) else "cpu"
+        if built_for and built_for.type not in _vendors.VENDORS:
+            raise _unserved(built_for.type)
+    return vendor.device_type
 
 
 def install(kind: str) -> None:
-    torch = _import_torch()
-    if kind == "cuda":
-        _check_cuda(torch)
-    build = _layer_command.TorchBuild(
-        root=Path(torch.__path__[0]),
-        version=str(torch.__version__),
-        commit=torch.version.git_version,
-        cuda=torch.version.cuda,
-    )
-    path = _layer.obtain(kind, build)
+    if kind == "npu":
+        _npu.install()
+        return
+    check(kind)
+    path = _layer.obtain(kind, torch_build())
     try:
         entry = ctypes.PyDLL(str(path)).pagewell_install_layer
     except (OSError, AttributeError) as error:
-        raise RuntimeError(f"pagewell cannot load its PyTorch layer: {error}. Delete {path} to rebuild it.") from None
+        raise InstallError(
+            f"pagewell cannot load its PyTorch layer: {error}.", f"Delete {path} to rebuild it."
+        ) from None
     entry.restype = ctypes.c_char_p
     if failure := entry():
         raise RuntimeError(f"pagewell cannot be installed: {failure.decode()}")
@@ -52,50 +49,72 @@ def install(kind: str) -> None:
         _switch_nccl_hook_off()
 
 
+def check(kind: str) -> None:
+    """Raises if this PyTorch or this process rules out the layer for "cpu" or "cuda"."""
+    torch = _import_torch()
+    if not has_layer(str(torch.__version__)):
+        raise InstallError(
+            f"pagewell supports PyTorch 2.10 to 2.14, and this is {torch.__version__}.",
+            "Install one of those, or run without pagewell.",
+        )
+    if kind == "cuda":
+        _check_cuda(torch)
+
+
+def has_layer(torch_version: str) -> bool:
+    match = re.match(r"2\.([0-9]+)\.", torch_version)
+    return match is not None and int(match[1]) in SUPPORTED_MINORS
+
+
 def _import_torch() -> ModuleType:
     try:
         import torch
     except ImportError as error:
-        raise RuntimeError(
-            f"pagewell.install() needs PyTorch 2.10 to 2.14, which cannot be imported: {error}"
+        raise InstallError(
+            f"pagewell.install() needs PyTorch, which cannot be imported: {error}.", "Install PyTorch 2.10 to 2.14."
         ) from error
-    match = re.match(r"2\.([0-9]+)\.", str(torch.__version__))
-    if not match or int(match[1]) not in SUPPORTED_MINORS:
-        raise RuntimeError(
-            f"pagewell supports PyTorch 2.10 to 2.14, and this is {torch.__version__}. "
-            "Install one of those, or run without pagewell."
-        )
     return torch
 
 
-def _has_nvidia_gpu(torch: ModuleType) -> bool:
-    """`torch.cuda.is_available()` would start the driver, after which a forked child cannot use CUDA."""
-    if not torch.cuda._parse_visible_devices():
-        return False
-    # NVML is slow to start, so it is asked only where there are no device files, as under WSL.
-    return any(_DEVICES.glob("nvidia[0-9]*")) or bool(torch.cuda._device_count_nvml() > 0)
+def torch_build() -> TorchBuild:
+    torch = _import_torch()
+    return TorchBuild(Path(torch.__path__[0]), str(torch.__version__), torch.version.git_version, torch.version.cuda)
+
+
+def nccl_hooks() -> list[str]:
+    """The variables that now have NCCL register every segment."""
+    return [name for name in _NCCL_HOOKS if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true")]
+
+
+def _unserved(title: str) -> InstallError:
+    return InstallError(
+        f"This PyTorch drives {title} devices, and pagewell's heap serves only NVIDIA GPUs, Ascend NPUs and the CPU.",
+        "Run without pagewell, or call pagewell.install('cpu') for the CPU tensors alone.",
+    )
 
 
 def _check_cuda(torch: ModuleType) -> None:
+    if not (vendor := _vendors.behind_torch_cuda()).has_heap:
+        raise _unserved(vendor.title)
     if not torch.version.cuda:
-        reason = f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build, or use the device 'cpu'."
+        cause = f"PyTorch {torch.__version__} was built without CUDA"
+        remedy = "Install a CUDA build, or use the device 'cpu'."
     elif torch.cuda.is_initialized():
-        reason = (
-            "PyTorch has already initialised CUDA, so its allocator stays. Call pagewell.install() before the first "
-            "use of CUDA, or start the program with `pagewell run`."
-        )
-    elif not _has_nvidia_gpu(torch):
-        reason = "no NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES, or use the device 'cpu'."
+        cause = "PyTorch has already initialised CUDA, so its allocator stays"
+        remedy = "Call pagewell.install() before the first use of CUDA, or start the program with `pagewell run`."
+    elif not _presence.has_gpu():
+        cause = "no NVIDIA GPU is visible"
+        remedy = "Check the driver, CUDA_VISIBLE_DEVICES and SLIME_ACCELERATOR, or use the device 'cpu'."
     elif os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
-        reason = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 asks for cudaMalloc instead of a heap. Unset it to use pagewell."
+        cause = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 asks for cudaMalloc instead of a heap"
+        remedy = "Unset it to use pagewell."
     else:
         return
-    raise RuntimeError(f"pagewell cannot be installed: {reason}")
+    raise InstallError(f"pagewell cannot be installed: {cause}.", remedy)
 
 
 def _switch_nccl_hook_off() -> None:
-    enabled = [name for name in _NCCL_HOOKS if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true")]
-    if enabled:
+    if enabled := nccl_hooks():
         os.environ.update(dict.fromkeys(enabled, "0"))
         warnings.warn(
             f"pagewell switched {enabled[0]} off: NCCL would register pages that the heap moves. "

@@ -4,6 +4,7 @@ PyTorch's C++ interface changes with every minor version, so no one binary can s
 for each PyTorch build and state of our sources, and in it a library for each compiler.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -13,9 +14,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from pagewell import _core, _layer_command
+from pagewell._install_error import InstallError
 from pagewell._layer_command import TorchBuild
 
 PACKAGE = Path(_core.__file__).parent
@@ -26,44 +29,76 @@ _SHOWN_OUTPUT = 4000  # Characters. The first errors are the ones that matter.
 
 def obtain(kind: str, build: TorchBuild) -> Path:
     """The layer for "cpu" or "cuda". Finding a cached one starts no process and writes nothing."""
-    folder = _cache() / f"{kind}-{_build_key(build)}"
-    command = os.environ.get("CXX", "").strip() or "c++"
-    compiler = _find_compiler(command)
-    if compiler is None:
-        # An image may hold a layer and no compiler.
-        if cached := sorted(folder.glob("*.so")):
-            return cached[0]
-        raise RuntimeError(
-            f"pagewell compiles a small layer for PyTorch {build.version} once, and cannot find the compiler "
-            f"{command!r}. Install g++ 12 or newer, name a compiler in CXX, or set PAGEWELL_CACHE_DIR to a folder "
-            "filled on a machine that has one."
-        )
-    layer = folder / f"{_compiler_key(compiler)}.so"
-    try:
+    layer = locate(kind, build)
+    with _explaining(layer):
         if not layer.exists():
-            _build_once(layer, compiler, kind, build)
-    except OSError as error:
-        raise RuntimeError(
-            f"pagewell cannot build its PyTorch layer in {folder}: {error}. "
-            "Set PAGEWELL_CACHE_DIR to a folder that you can write to, and check CXX."
-        ) from None
+            _build_once(layer, _require_compiler(build), kind, build)
     return layer
 
 
-def _cache() -> Path:
+def locate(kind: str, build: TorchBuild) -> Path:
+    """Where the layer is, or will be once it is built."""
+    folder = cache() / f"{kind}-{_build_key(build)}"
+    # An image may hold a layer and no compiler.
+    if find_compiler() is None and (cached := sorted(folder.glob("*.so"))):
+        return cached[0]
+    return folder / f"{_compiler_key(_require_compiler(build))}.so"
+
+
+def rehearse(kind: str, build: TorchBuild) -> None:
+    """Raises what `obtain` would for a fault in the compiler, the headers or the cache, in a second or so."""
+    layer = locate(kind, build)
+    _layer_command.compile_arguments(kind, build, SOURCES)
+    with _explaining(layer):
+        existing = next(folder for folder in layer.parents if folder.exists())
+        with tempfile.TemporaryDirectory(prefix=".pagewell-", dir=existing) as scratch:
+            source = Path(scratch, "trial.cpp")
+            source.write_text('#include "base/units.h"\n#include <span>\nstd::span<int> numbers;\n')
+            arguments = [*_layer_command.FLAGS, "-I", str(SOURCES), str(source), "-o", f"{source}.so"]
+            _compile([*_require_compiler(build), *arguments], scratch)
+
+
+@contextlib.contextmanager
+def _explaining(layer: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InstallError(
+            f"pagewell cannot build its PyTorch layer in {layer.parent}: {error}.",
+            "Set PAGEWELL_CACHE_DIR to a folder that you can write to, and check CXX.",
+        ) from None
+
+
+def cache() -> Path:
     if named := os.environ.get("PAGEWELL_CACHE_DIR"):
         return Path(os.path.expanduser(named)).absolute()
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "pagewell").absolute()
 
 
-def _find_compiler(command: str) -> list[str] | None:
-    """`command` is a program's path, spaces and all, or else a command line such as `ccache g++`."""
+def _compiler_command() -> str:
+    """A program's path, spaces and all, or else a command line such as `ccache g++`."""
+    return os.environ.get("CXX", "").strip() or "c++"
+
+
+def find_compiler() -> list[str] | None:
+    command = _compiler_command()
     try:
         program, *arguments = [command] if shutil.which(command) else shlex.split(command)
     except ValueError as error:
-        raise RuntimeError(f"pagewell cannot read CXX={command!r}: {error}.") from None
+        raise InstallError(f"pagewell cannot read CXX={command!r}: {error}.", "Correct CXX, or unset it.") from None
     found = shutil.which(program)
     return [found, *arguments] if found else None
+
+
+def _require_compiler(build: TorchBuild) -> list[str]:
+    if compiler := find_compiler():
+        return compiler
+    raise InstallError(
+        f"pagewell compiles a small layer for PyTorch {build.version} once, and cannot find the compiler "
+        f"{_compiler_command()!r}.",
+        "Install g++ 12 or newer, name a compiler in CXX, or set PAGEWELL_CACHE_DIR to a folder that "
+        "`pagewell doctor --build` has filled on a machine that has one.",
+    )
 
 
 def _digest(*parts: object) -> str:
@@ -115,7 +150,8 @@ def _compile(command: list[str], scratch: str) -> None:
         errors="replace",
     )
     if result.returncode != 0:
-        raise RuntimeError(
-            f"pagewell cannot compile its PyTorch layer (exit status {result.returncode}). It needs a C++20 compiler, "
-            f"such as g++ 12 or newer; CXX names one.\n{shlex.join(command)}\n{result.stdout[:_SHOWN_OUTPUT]}"
+        raise InstallError(
+            f"pagewell cannot compile its PyTorch layer (exit status {result.returncode}).\n"
+            f"{shlex.join(command)}\n{result.stdout[:_SHOWN_OUTPUT]}",
+            "It needs a C++20 compiler, such as g++ 12 or newer; CXX names one.",
         )

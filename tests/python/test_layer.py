@@ -114,7 +114,7 @@ def test_a_killed_build_leaves_nothing_stale_though_its_compiler_lives_on(compil
 
 def test_a_failed_build_shows_the_compilers_words_and_keeps_nothing(compiler, cache):
     compiler.write_text(COMPILER.format(pause="echo 'no such header' >&2; exit 3"))
-    with pytest.raises(RuntimeError, match=r"(?s)exit status 3.*C\+\+20.*no such header"):
+    with pytest.raises(RuntimeError, match=r"(?s)exit status 3.*no such header.*C\+\+20"):
         obtain()
     assert files(cache) == ["lock"]
 
