@@ -1,4 +1,4 @@
-"""What `pagewell run` adds to a program's start-up once the PyTorch layer is cached."""
+"""What `import pagewell` takes, and what `pagewell run` adds to a start-up once the PyTorch layer is cached."""
 
 import argparse
 import statistics
@@ -10,6 +10,8 @@ from pathlib import Path
 
 TARGET_SECONDS = 0.3
 PROGRAMS = ("pass", "import torch")
+# What is timed inside a new process, what comes before it, and the target in ms.
+STEPS = (("import pagewell", "pass", 50), ("pagewell.install()", "import torch, pagewell", None))
 
 
 def seconds(command: list[str]) -> float:
@@ -18,11 +20,22 @@ def seconds(command: list[str]) -> float:
     return time.perf_counter() - start
 
 
+def milliseconds_inside(step: str, before: str) -> float:
+    program = f"import time; {before}; start = time.perf_counter(); {step}; print(time.perf_counter() - start)"
+    return 1000 * float(subprocess.check_output([sys.executable, "-c", program]))
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args(argv).rounds
     launcher = [str(Path(sysconfig.get_path("scripts"), "pagewell")), "run", "--"]
+
+    for step, before, target in STEPS:
+        milliseconds_inside(step, before)  # Compiles what it needs, and warms the file cache.
+        median = statistics.median(milliseconds_inside(step, before) for _ in range(rounds))
+        verdict = f" Target: at most {target} ms, {'met' if median <= target else 'MISSED'}." if target else ""
+        print(f"{step} takes {median:.1f} ms, the median of {rounds}.{verdict}", flush=True)
 
     print(f"Seconds from start to exit, medians of {rounds} interleaved pairs. Target: adds at most {TARGET_SECONDS}.")
     print(f"{'python -c':<14}{'alone':>8}{'under run':>11}{'added':>8}")
