@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from pagewell._doctor.command import doctor
 from pagewell._replay.command import replay
 
 app = typer.Typer(
@@ -37,3 +38,4 @@ def run(
 
 
 app.command()(replay)
+app.command()(doctor)
