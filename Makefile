@@ -23,7 +23,7 @@ CPP_FILES = $(shell find benchmarks include python src tests -name '*.cpp' -o -n
 ENVIRONMENT := $(if $(OFFLINE),install-offline,install)
 IN_ENVIRONMENT := $(if $(OFFLINE),$(OFFLINE_VENV),$(VENV))
 
-.PHONY: test test-cpp test-python demo bench bench-heap gpu-check install install-offline lint tidy format sanitize fuzz clean
+.PHONY: test test-cpp test-python demo bench bench-heap gpu-check npu-check install install-offline lint tidy format sanitize fuzz clean
 .NOTPARALLEL:
 
 test: test-cpp test-python
@@ -59,6 +59,10 @@ bench: $(ENVIRONMENT)
 gpu-check: install-offline
 	build/offline/cmake/tests/conformance/pagewell_conformance cuda; status=$$?; \
 	  $(OFFLINE_VENV) python -m pytest tests/gpu $(ARGS) && exit $$status
+
+npu-check: install-offline
+	build/offline/cmake/tests/conformance/pagewell_conformance ascend; status=$$?; \
+	  $(OFFLINE_VENV) python tests/ascend/check_hardware.py && exit $$status
 
 # Clang, since GCC 12's ThreadSanitizer cannot start under the address randomisation of newer kernels.
 CLANG := -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -gline-tables-only"

@@ -57,5 +57,6 @@ bool run(const Check& check, Rig& rig);
 std::unique_ptr<Rig> host_rig();
 /// Device 0. `Code::unavailable` if there is none.
 std::unique_ptr<Rig> cuda_rig(bool may_exhaust);
+std::unique_ptr<Rig> ascend_rig(bool may_exhaust);
 
 }  // namespace pagewell::conformance

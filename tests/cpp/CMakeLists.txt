@@ -1,8 +1,10 @@
+add_subdirectory(../ascend ../ascend)
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(pagewell_test_support STATIC ${support_sources})
 target_include_directories(pagewell_test_support PUBLIC .)
 target_compile_options(pagewell_test_support PUBLIC -Wall -Wextra)
-target_link_libraries(pagewell_test_support PUBLIC pagewell Threads::Threads)
+target_link_libraries(pagewell_test_support PUBLIC pagewell acl_rt Threads::Threads)
 
 if(PAGEWELL_TESTS)
   find_package(GTest REQUIRED)

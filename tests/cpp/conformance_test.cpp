@@ -3,6 +3,7 @@
 #include <string>
 #include <tuple>
 
+#include "acl_stand_in.h"
 #include "driver/drivers.h"
 #include "support/testbed.h"
 
@@ -76,6 +77,13 @@ TEST(Conformance, Host) { EXPECT_GE(conform(conformance::host_rig), 10U); }
 
 TEST(Conformance, Simulated) {
   EXPECT_GE(conform([] { return std::make_unique<SimulatedRig>(); }), 12U);
+}
+
+TEST(Conformance, AscendOnTheStandIn) {
+  const std::size_t resources = acl_stand_in_resources();
+  EXPECT_EQ(conform([] { return conformance::ascend_rig(true); }), conformance::checks().size() - 1);
+  EXPECT_STREQ(acl_stand_in_violations(), "");
+  EXPECT_EQ(acl_stand_in_resources(), resources);
 }
 
 TEST(Conformance, Cuda) {
