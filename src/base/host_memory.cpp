@@ -1,6 +1,7 @@
 #include "base/host_memory.h"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -46,7 +47,8 @@ constexpr CgroupVersion cgroup_v1{"sys/fs/cgroup/memory", "memory.limit_in_bytes
 constexpr CgroupVersion cgroup_v2{"sys/fs/cgroup", "memory.max", "memory.current", "inactive_file", "active_file"};
 
 /// Every ancestor's limit counts. In a container the deeper folders may be missing, and the mount is the cgroup.
-void tighten(DeviceMemory& memory, const fs::path& root, const CgroupVersion& version, fs::path group) {
+void tighten(DeviceMemory& memory, fs::path& tightest, const fs::path& root, const CgroupVersion& version,
+             fs::path group) {
   for (;; group = group.parent_path()) {
     const fs::path folder = root / version.mount / group;
     if (const auto limit = number_in(folder / version.limit)) {
@@ -54,16 +56,15 @@ void tighten(DeviceMemory& memory, const fs::path& root, const CgroupVersion& ve
       const Bytes cache = field_in(stat, version.inactive_cache) + field_in(stat, version.active_cache);
       memory.free =
           std::min(memory.free, excess(*limit, excess(number_in(folder / version.usage).value_or(0_B), cache)));
+      if (*limit < memory.total) tightest = folder;
       memory.total = std::min(memory.total, *limit);
     }
     if (group.empty()) return;
   }
 }
 
-}  // namespace
-
-DeviceMemory host_memory(const std::string& root_folder) {
-  const fs::path root{root_folder};
+/// `tightest` becomes the folder of the cgroup that sets the total, if one does.
+DeviceMemory measure(const fs::path& root, fs::path& tightest) {
   const fs::path meminfo = root / "proc/meminfo";
   DeviceMemory memory{.free = field_in(meminfo, "MemAvailable:") * 1024,
                       .total = field_in(meminfo, "MemTotal:") * 1024};
@@ -75,10 +76,28 @@ DeviceMemory host_memory(const std::string& root_folder) {
   for (std::string group;
        getline(groups, number, ':') && getline(groups, controllers, ':') && getline(groups, group);) {
     if (controllers.empty() || controllers.find("memory") != std::string::npos) {
-      tighten(memory, root, controllers.empty() ? cgroup_v2 : cgroup_v1, fs::path{group}.relative_path());
+      tighten(memory, tightest, root, controllers.empty() ? cgroup_v2 : cgroup_v1, fs::path{group}.relative_path());
     }
   }
   return memory;
+}
+
+}  // namespace
+
+DeviceMemory host_memory(const std::string& root) {
+  fs::path tightest;
+  return measure(root, tightest);
+}
+
+std::string host_uuid(const std::string& root) {
+  fs::path tightest;
+  measure(root, tightest);
+  std::string boot;
+  std::ifstream{fs::path{root} / "proc/sys/kernel/random/boot_id"} >> boot;
+  const std::string machine = "CPU-" + boot.substr(0, 8);
+  // A cgroup's path differs between containers, and its inode does not.
+  struct stat group{};
+  return stat(tightest.c_str(), &group) == 0 ? concat(machine, "-cgroup-", group.st_ino) : machine;
 }
 
 void require_host_memory(Bytes size, const char* purpose) {

@@ -10,6 +10,8 @@ namespace pagewell {
 /// The machine's memory or, where that is tighter, its cgroup's. Caches that the kernel would drop count as free, and
 /// swap does not. `root` holds `proc` and `sys`.
 DeviceMemory host_memory(const std::string& root = "/");
+/// Names that memory, alike for every process that draws on it.
+std::string host_uuid(const std::string& root = "/");
 
 /// Throws `Code::out_of_memory` unless `size` can be written without calling in the kernel's killer. `purpose`
 /// completes "... of host memory for".

@@ -44,6 +44,7 @@ class HostCopier final : public Copier {
 class HostDriver final : public SynchronousDriver {
  public:
   [[nodiscard]] std::string name() const override { return "cpu"; }
+  [[nodiscard]] std::string uuid() const override { return host_uuid(); }
 
   [[nodiscard]] Capabilities capabilities() const override {
     return {.alignment = 64_B,
@@ -53,7 +54,7 @@ class HostDriver final : public SynchronousDriver {
             .aliasing = false,
             .asynchronous = false,
             .overcommits = true,
-.host_pages = true};
+            .host_pages = true};
   }
 
   DeviceMemory memory() override { return host_memory(); }

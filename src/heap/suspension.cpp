@@ -141,11 +141,16 @@ void Suspension::release_idle() noexcept {
   heap_->pages.forget_peaks();
 }
 
-void Suspension::require_room(std::span<const RegionId> regions) const {
+Bytes Suspension::room_needed(std::span<const RegionId> regions) const {
   Bytes needed{};
   for (const RegionId region : regions) {
     for_each_arena_in(*heap_, region, [&](const Arena& arena) { needed += arena.spills ? 0_B : arena.awaited; });
   }
+  return needed;
+}
+
+void Suspension::require_room(std::span<const RegionId> regions) const {
+  const Bytes needed = room_needed(regions);
   if (needed == 0_B) return;
   const Bytes idle = heap_->stats.idle_bytes;
   Budget* const budget = heap_->pages.budget();

@@ -64,6 +64,8 @@ class Suspension {
   /// Gives every idle page back, as far as the driver lets it.
   void release_idle() noexcept;
 
+  /// What the regions need of the device to resume.
+  [[nodiscard]] Bytes room_needed(std::span<const RegionId> regions) const;
   /// Throws `Code::out_of_memory`, with no change, if the regions' pages clearly do not fit.
   void require_room(std::span<const RegionId> regions) const;
   /// Maps pages at the region's addresses. `arrived` gets those with blocks a batch at a time, so that copying can

@@ -262,6 +262,13 @@ void Regions::resume(std::span<const std::string> tags, std::optional<bool> reta
   });
 }
 
+Bytes Regions::room_to_resume(Heap& heap, std::span<const std::string> tags) {
+  const std::scoped_lock lock{mutex_};
+  std::vector<RegionId> ids;
+  for (const Region* region : select(tags, true, "resume")) ids.push_back(region->id);
+  return Suspension{heap}.room_needed(ids);
+}
+
 void Regions::drop_retained() {
   const std::scoped_lock lock{mutex_};
   std::vector<Suspension> suspensions;

@@ -66,6 +66,9 @@ class Regions {
   void pause(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
   void resume(std::span<const std::string> tags, std::optional<bool> retain = std::nullopt);
 
+  /// What `resume` would need of the device of `heap`.
+  Bytes room_to_resume(Heap& heap, std::span<const std::string> tags);
+
   /// Drops the backups of regions that are not paused, and returns once their memory is back. Not during a capture.
   void drop_retained();
   /// For later backup files. Empty: PAGEWELL_BACKUP_DIR, else TMPDIR, else /var/tmp.
