@@ -94,9 +94,11 @@ class TorchMemorySaver:
         switches = self._ensure_initialized()
         if not switches.settings.managing:
             raise AssertionError("disable() should be called only when tms is active: in region(), or TMS_INIT_ENABLE.")
-        with switches.changed(managing=False):
-            yield
-        _regions.release_idle()
+        try:
+            with switches.changed(managing=False):
+                yield
+        finally:
+            _regions.release_idle()
 
     def pause(self, tag: str | None = None) -> None:
         """Give back the memory of `tag`, or of every tag. An unknown tag does nothing."""
