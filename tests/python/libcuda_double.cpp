@@ -107,7 +107,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  *context = static_cast<CUcontext>(static_cast<void*>(&started));
+  *context = reinterpret_cast<CUcontext>(&started);
   return fault("full") && device == 1 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
 

@@ -86,6 +86,7 @@ def initialize_accelerator() -> Accelerator | None:
             if not backend.is_available():
                 raise RuntimeError(f"Accelerator {name!r} was selected but is unavailable at runtime")
             _ACCELERATOR = backend
+            logging.getLogger(__name__).info("Selected accelerator %s", name)
         return _ACCELERATOR
 
 
