@@ -36,7 +36,7 @@ FOREIGN_HEADERS = [
 PYTHON_LAYERS = [
     ["__main__", "_cli"],
     ["_boot", "_doctor*", "_metrics*", "_replace", "_replay", "_report*", "_run*", "_top*"],
-    ["allocator", "gpu_memory*", "_gpu_memory*", "memory_saver", "_memory_saver*"],
+    ["allocator", "ep", "gpu_memory*", "_gpu_memory*", "memory_saver", "_memory_saver*"],
     [
         "__init__",
         "_api",

@@ -7,6 +7,7 @@ REPLACEMENTS = {
     "mooncake.allocator": "pagewell.allocator",
     "sglang_omni.utils.gpu_memory": "pagewell.gpu_memory",
     "slime.utils.accelerator": "pagewell.accelerator",
+    "deep_ep": "pagewell.ep",
 }
 
 
