@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "driver/ascend_queue.h"
+#include "heap/device_stats.h"
 #include "heap/registry.h"
-#include "npu/device_stats.h"
 #include "npu/routes.h"
 #include "npu/task_queue.h"
 #include "region/current.h"

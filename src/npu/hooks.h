@@ -6,6 +6,8 @@
 #include <map>
 #include <string>
 
+#include "heap/stats.h"
+
 extern "C" {
 void* pagewell_npu_allocate(std::size_t size, int device, void* stream);
 void pagewell_npu_free(void* pointer, std::size_t size, int device, void* stream) noexcept;
@@ -24,5 +26,8 @@ struct Interpreter {
 /// Readies the hooks, given the path of libtorch_npu.so. Returns the optional ones by the names of their setters. The
 /// statistics are in torch_npu's own layout.
 std::map<std::string, std::uintptr_t> connect(const std::string& library, Interpreter interpreter);
+
+/// Of the NPU whose number is the low byte of `device`: torch_npu passes an `int` or an `int8_t`, by release.
+Stats stats_of(int device);
 
 }  // namespace pagewell::npu

@@ -19,36 +19,6 @@ inline StreamRef to_stream_ref(const c10::cuda::CUDAStream& stream) {
   return {.handle = to_stream(stream.stream()), .transient = stream.id() != 0 && stream.id() % 2 == 0};
 }
 
-inline c10::CachingAllocator::Stat to_stat(const Gauge& gauge) {
-  return {.current = static_cast<std::int64_t>(gauge.current),
-          .peak = static_cast<std::int64_t>(gauge.peak),
-          .allocated = static_cast<std::int64_t>(gauge.added),
-          .freed = static_cast<std::int64_t>(gauge.removed)};
-}
-
-inline c10::CachingAllocator::StatArray to_stats(const SplitGauge& gauge) {
-  return {to_stat(gauge.all), to_stat(gauge.small), to_stat(gauge.large)};
-}
-
-/// Nothing is counted as an inactive split, as with PyTorch's expandable segments.
-inline native::DeviceStats to_device_stats(const Stats& stats) {
-  native::DeviceStats result;
-  result.allocation = to_stats(stats.owned_blocks);
-  result.allocated_bytes = to_stats(stats.owned_bytes);
-  result.active = to_stats(stats.live_blocks);
-  result.active_bytes = to_stats(stats.live_rounded_bytes);
-  result.requested_bytes = to_stats(stats.live_bytes);
-  result.segment = to_stats(stats.held_pieces);
-  result.reserved_bytes = to_stats(stats.held_bytes);
-  result.num_alloc_retries = static_cast<std::int64_t>(stats.retries);
-  result.num_ooms = static_cast<std::int64_t>(stats.failures);
-  result.num_sync_all_streams = static_cast<std::int64_t>(stats.host_waits);
-  result.num_device_alloc = static_cast<std::int64_t>(stats.held_pieces.all.added);
-  result.num_device_free = static_cast<std::int64_t>(stats.held_pieces.all.removed);
-  result.max_split_size = -1;  // PyTorch's "no limit".
-  return result;
-}
-
 template <class DeviceStats>
 void count_pools([[maybe_unused]] const Heap& heap, [[maybe_unused]] DeviceStats& stats) {
   if constexpr (CountsPools<DeviceStats>) {

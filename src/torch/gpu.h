@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "heap/device_stats.h"
 #include "heap/registry.h"
 #include "torch/history.h"
 #include "torch/routes.h"
@@ -38,10 +39,10 @@ class Gpu {
 
   native::DeviceStats stats() const {
     const Heap* open = heap_if_open();
-    if (open == nullptr) return to_device_stats({});
+    if (open == nullptr) return to_device_stats<native::DeviceStats>({});
     Stats now = open->stats();
     now.host_waits -= std::min(now.host_waits, waits_at_reset_.load());
-    native::DeviceStats result = to_device_stats(now);
+    native::DeviceStats result = to_device_stats<native::DeviceStats>(now);
     if (now.pinned_bytes != 0_B) count_pools(*open, result);
     return result;
   }

@@ -5,10 +5,7 @@
 
 #include "heap/stats.h"
 
-namespace pagewell::npu {
-
-/// Of the NPU whose number is the low byte of `device`: torch_npu passes an `int` or an `int8_t`, by release.
-Stats stats_of(int device);
+namespace pagewell {
 
 /// Nothing is counted as an inactive split, as with PyTorch's expandable segments.
 template <class DeviceStats>
@@ -41,4 +38,4 @@ DeviceStats to_device_stats(const Stats& stats) {
   return result;
 }
 
-}  // namespace pagewell::npu
+}  // namespace pagewell
