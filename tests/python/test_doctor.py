@@ -210,11 +210,14 @@ def test_build_fills_the_cache_for_a_gpu_that_is_not_there_yet(tmp_path):
     compiler.write_text('#!/bin/sh\nfor output; do :; done\n[ "$output" = --version ] || echo junk > "$output"\n')
     compiler.chmod(0o755)
     os.environ["CXX"] = str(compiler)
+    (tmp_path / "torch_npu.py").touch()
+    sys.path.append(str(tmp_path))
     status, checks = doctor("--build")
     assert status == 1 and "Delete" in checks["heap"]["remedy"]  # It loads what it built.
     compiler.unlink()
     build = pagewell._install.torch_build()
     assert [_layer.obtain(kind, build).read_text() for kind in ("cpu", "cuda")] == ["junk\n"] * 2
+    assert len(list((tmp_path / "cache").glob("npu-*/*.so"))) == 1
 
 
 @pytest.mark.parametrize(("source", "words"), [("import absent_thing", "absent_thing"), ("os.abort()", "crashed")])

@@ -50,12 +50,15 @@ def examine(build: bool) -> tuple[Facts, list[Finding]]:
 
 
 def _build_layers(build: TorchBuild) -> Iterator[Finding]:
-    """Both, since an image is built where there is no GPU and run where there is one."""
+    """Every one that this PyTorch could need, since an image is built where there is no device."""
     if not _install.has_layer(build.version):
         return  # An NPU does without, and on any other device the version is already a failure.
-    for kind in ("cpu", "cuda") if build.cuda else ("cpu",):
+    builds = {"cpu": build, "cuda": build} if build.cuda else {"cpu": build}
+    if importlib.util.find_spec("torch_npu"):
+        builds["npu"] = dataclasses.replace(build, cuda=None)
+    for kind, target in builds.items():
         try:
-            _layer.obtain(kind, build)
+            _layer.obtain(kind, target)
         except InstallError as error:
             yield failure("build", error.cause, error.remedy, kind=kind)
 
