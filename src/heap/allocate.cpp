@@ -52,8 +52,6 @@ Bytes Heap::free(Address address) noexcept {
   const std::scoped_lock lock{heap.mutex};
   Span* const block = heap.owned.take(address);
   if (block == nullptr) return 0_B;
-  __builtin_prefetch(block->before);
-  __builtin_prefetch(block->after);
   const Bytes size = block->size;
   heap.take_back(*block);
   return size;
@@ -122,6 +120,7 @@ Span* HeapState::place_at(Arena& arena, const Spot& spot, Bytes size, Effort eff
   arena.prepare();
   const std::uint32_t view =
       arena.source != nullptr ? 0 : backing.attach(*spot.hole->extent, spot.offset, size, effort);
+  owned.expect(spot.hole->extent->views[view].base + spot.offset);
   Span* const block = arena.carve(spot.hole, spot.offset, size);
   block->view = static_cast<std::uint16_t>(view);
   return block;

@@ -45,7 +45,7 @@ void Arena::prepare() {
   if (spare_spans_ != nullptr && spare_spans_->after != nullptr) [[likely]] {
     return;
   }
-  const std::size_t count = std::size_t{16} << std::min<std::size_t>(spans_.size(), 10);
+  const std::size_t count = spans_.size() < 8 ? std::size_t{16} << spans_.size() : raw(huge_page) / sizeof(Span);
   for (Span& span : spans_.emplace_back(count) | std::views::reverse) recycle(&span);
 }
 
@@ -106,7 +106,12 @@ void Arena::recycle(Span* span) noexcept { span->after = std::exchange(spare_spa
 /// Returns the upper part, as a hole.
 Span* Arena::split(Span* span, Bytes at) noexcept {
   Span* const upper = new_span();
-  *upper = {.offset = at, .size = span->end() - at, .extent = span->extent, .before = span, .after = span->after, .right = nullptr};
+  *upper = {.offset = at,
+            .size = span->end() - at,
+            .extent = span->extent,
+            .before = span,
+            .after = span->after,
+            .right = nullptr};
   if (upper->after != nullptr) upper->after->before = upper;
   span->after = upper;
   span->size = at - span->offset;

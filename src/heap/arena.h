@@ -5,6 +5,7 @@
 #include <list>
 #include <vector>
 
+#include "base/huge_vector.h"
 #include "heap/hole_index.h"
 #include "heap/layout.h"
 #include "heap/types.h"
@@ -77,7 +78,7 @@ class Arena : public ArenaTraits {
 
   HoleIndex holes_;
   std::list<Extent> extents_;
-  std::vector<std::vector<Span>> spans_;
+  std::vector<HugeVector<Span>> spans_;
   Span* spare_spans_ = nullptr;  // Linked through `after`.
 };
 

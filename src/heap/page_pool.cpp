@@ -191,6 +191,11 @@ void PagePool::create_on_host(Bytes size, std::size_t count, std::vector<Page*>&
   host.create(size, count, handles);
 }
 
+void PagePool::stock(PageHandle handle, Bytes size) {
+  adopt(handle, size, Tier::host);
+  stats_->host_held_bytes += size;
+}
+
 Page& PagePool::adopt(PageHandle handle, Bytes size, Tier tier) {
   Page& page = pages_.emplace_back();
   page.handle = handle;

@@ -58,6 +58,9 @@ class PagePool {
   /// Every mapped range.
   [[nodiscard]] std::vector<Range> mapped_ranges() const;
 
+  /// Takes a host page that was made elsewhere.
+  void stock(PageHandle handle, Bytes size);
+
   /// Makes room for `size` of memory from elsewhere, within the limit, by releasing idle pages.
   void make_room(Bytes size, Effort effort);
   /// How much more the limit, the budget and the device would give now.

@@ -15,6 +15,27 @@ void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
   state_->largest_block = state_->device_total + limit;
 }
 
+bool Heap::stock_host_page() {
+  HeapState& heap = *state_;
+  const Bytes page = heap.capabilities.large_page;
+  std::unique_lock lock{heap.mutex};
+  // Enough for a peak that passes what the heap may hold by a seventh.
+  const Bytes wanted =
+      std::min(heap.pages.host.limit, (Bytes{heap.stats.held_bytes.all.current} + heap.pages.room()) / 7);
+  const auto enough = [&] { return heap.stats.host_held_bytes + page > wanted; };
+  if (enough()) return false;
+  lock.unlock();
+  const PageHandle handle = heap.driver->create_on_host(page);
+  lock.lock();
+  ++heap.stats.driver_calls;
+  if (enough()) {
+    ++heap.stats.driver_calls;
+    if (attempt([&] { heap.driver->release(handle); })) return false;
+  }
+  heap.pages.stock(handle, page);
+  return true;
+}
+
 void Heap::release_host_pages() {
   const std::scoped_lock lock{state_->mutex};
   if (!state_->timelines.capturing()) state_->pages.release_idle(Tier::host);

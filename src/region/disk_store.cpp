@@ -4,6 +4,7 @@
 
 #include "base/parallel.h"
 #include "region/backup_file.h"
+#include "region/janitor.h"
 #include "region/staging.h"
 #include "region/store.h"
 
@@ -38,14 +39,20 @@ class DiskStore final : public Store {
     std::vector<LivePage> pages = std::exchange(to_read_, {});
     if (pages.empty()) return;
     std::ranges::sort(pages, {}, [this](const LivePage& page) { return places_.at(page.id).offset; });
-    const Staging staging{*driver_, pages.size()};
-    in_parallel(pages.size(), [&](std::size_t worker, std::size_t index) {
+    // A page is a deep queue to the disk by itself. One is read at a time, in order, while the one before is copied.
+    constexpr std::size_t readers = 2;
+    const Staging staging{*driver_, std::min(pages.size(), readers)};
+    std::mutex reading;
+    const auto bring = [&](std::size_t worker, std::size_t index) {
       const LivePage& page = pages[index];
       const Range buffer = staging.of(worker, page.range.size);
+      std::unique_lock turn{reading};
       file_->read(places_.at(page.id).offset, buffer);
+      turn.unlock();
       driver_->copier().copy_from_host(page.range, buffer.start);
       driver_->copier().finish();
-    });
+    };
+    in_parallel(pages.size(), bring, readers);
   }
 
   void drop(SlotId slot) noexcept override {
@@ -57,7 +64,8 @@ class DiskStore final : public Store {
   }
 
   void clear() noexcept override {
-    file_.reset();
+    // Closing frees every block of the file, which takes a while.
+    if (file_) attempt([this] { janitor::add([file = std::shared_ptr{std::move(file_)}] { return true; }); });
     places_.clear();
     vacant_.clear();
     end_ = 0_B;
