@@ -52,7 +52,8 @@ void install() {
   }
   replaced_deleter = replaced->raw_deleter();
   heap = &open_heap({DeviceKind::host, 0});
-  c10::SetCPUAllocator(new CpuAllocator);  // Never destroyed: tensors point to it until the very end.
+  static auto* const allocator = new CpuAllocator;  // Never destroyed: tensors point to it until the very end.
+  c10::SetCPUAllocator(allocator);
 }
 
 }  // namespace

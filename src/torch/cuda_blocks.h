@@ -82,7 +82,7 @@ class CudaBlocks : public NewestInterface {
     const auto all = gpus();
     TORCH_CHECK(index >= 0 && std::cmp_less(+index, all.size()), "Invalid device argument ", +index,
                 ": did you call init?");
-    return *all[index];
+    return *all[static_cast<std::uint8_t>(index)];
   }
 
   Gpu& current_gpu() const {
