@@ -25,7 +25,7 @@ void empty_queue(bool every_device) {
 }
 
 template <class Result, class... Arguments>
-Result invoke(void* hook, Arguments... arguments) {
+Result invoke(void* hook, const Arguments&... arguments) {
   return reinterpret_cast<Result (*)(Arguments...)>(hook)(arguments...);
 }
 
