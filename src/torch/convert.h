@@ -16,7 +16,8 @@ inline cudaStream_t to_cuda(Stream stream) {
 
 /// PyTorch never destroys its own streams, whose ids are zero or odd. An external stream's id is its handle.
 inline StreamRef to_stream_ref(const c10::cuda::CUDAStream& stream) {
-  return {.handle = to_stream(stream.stream()), .transient = stream.id() != 0 && stream.id() % 2 == 0};
+  if (stream.id() == 0) return {};
+  return {.handle = to_stream(stream.stream()), .transient = stream.id() % 2 == 0};
 }
 
 template <class DeviceStats>

@@ -86,6 +86,8 @@ class CudaBlocks : public NewestInterface {
   }
 
   Gpu& current_gpu() const {
+    // Asking CUDA is a tenth of a warm allocation.
+    if (const auto all = gpus(); all.size() == 1) return *all[0];
     c10::DeviceIndex index = 0;
     C10_CUDA_CHECK(c10::cuda::GetDevice(&index));
     return gpu(index);
@@ -129,7 +131,7 @@ class CudaBlocks : public NewestInterface {
   }
 
   static void* announce(Gpu& gpu, Address address) {
-    last_used_ = &gpu;
+    if (last_used_.load(std::memory_order_relaxed) != &gpu) last_used_ = &gpu;
     if (c10::memoryProfilingEnabled()) [[unlikely]] {
       profile(gpu, address, static_cast<std::int64_t>(raw(gpu.heap().find(address).value().size)));
     }
@@ -163,7 +165,7 @@ class CudaBlocks : public NewestInterface {
       (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, raw(address));
     }
     const ContextScope context{native::RecordContext::ALL};
-    Gpu* const likeliest = last_used_;
+    Gpu* const likeliest = last_used_.load(std::memory_order_acquire);
     if (likeliest != nullptr && free_on(*likeliest, address)) return true;
     for (Gpu* gpu : gpus()) {
       if (gpu != likeliest && free_on(*gpu, address)) {
@@ -213,7 +215,7 @@ class CudaBlocks : public NewestInterface {
 
   // A deleter gets only an address, so it starts from the allocator and the device that it can find without one.
   static inline CudaBlocks* only_ = nullptr;
-  static inline thread_local Gpu* last_used_ = nullptr;
+  static inline std::atomic<Gpu*> last_used_{nullptr};
 
   std::array<Gpu*, max_devices> gpus_{};  // Never destroyed, like the heaps.
   std::atomic<std::size_t> gpu_count_{0};
