@@ -2,16 +2,47 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
 
+#include "base/descriptor.h"
 #include "base/units.h"
 
 namespace pagewell {
+
+enum class PageHandle : std::uint64_t;
 
 /// What a region's blocks are made of.
 enum class Memory : std::uint8_t {
   paged,         // The heap's pages.
   transferable,  // One physical handle a block, which network cards and other nodes can map.
   plain,         // From the vendor's ordinary allocator, whose own IPC works on it.
+};
+
+/// The unit of sharing: one mapped page, or one whole segment.
+struct Piece {
+  Range range;
+  std::optional<PageHandle> page;  // Empty for a segment.
+  std::uint32_t group = 0;         // A ticket opens no memory of another group.
+};
+
+/// What another process needs to map a piece.
+struct Ticket {
+  Bytes size{};
+  Bytes offset{};                                  // Of the piece, in what the descriptor or the handle opens.
+  std::shared_ptr<const Descriptor> descriptor{};  // Null if there is a handle.
+  std::string handle{};                            // Of the vendor's own IPC.
+};
+
+/// Another process's pieces, end to end. Destroying it unmaps them, and does not wait for work that uses them.
+class Import {
+ public:
+  virtual ~Import() = default;
+  /// The pieces may not pass the import's size. The ticket is not needed afterwards.
+  virtual void append(const Ticket& ticket) = 0;
+  /// Known once a piece is there.
+  [[nodiscard]] virtual Address start() const = 0;
 };
 
 class Sharer {
@@ -25,6 +56,22 @@ class Sharer {
   virtual Address allocate(Memory kind, Bytes size) = 0;
   /// Takes exactly one allocation. No unfinished work uses it.
   virtual void free(Memory kind, Range segment) = 0;
+  /// Whether transferable memory gets handles that other nodes can map.
+  virtual bool has_fabric() { return false; }
+
+  /// If not zero, a piece is any run of small pages instead, at best of this size, and its `page` is ignored.
+  [[nodiscard]] virtual Bytes free_piece_size() const { return 0_B; }
+  /// The piece's contents and address stay. The caller keeps it in place until `unshare`, and then, as after a
+  /// failure, until a `reclaim` has succeeded.
+  virtual Ticket share(const Piece& piece, bool writable) = 0;
+  /// Once for each `share`.
+  virtual void unshare(const Piece& /*piece*/) noexcept {}
+  /// Makes the memory that is no longer shared fit for the heap again.
+  virtual void reclaim() {}
+  /// Closes the descriptors that were kept for sharing the same pages again.
+  virtual void rest() noexcept {}
+
+  virtual std::unique_ptr<Import> begin_import(Bytes size, bool writable) = 0;
 };
 
 }  // namespace pagewell
