@@ -151,7 +151,8 @@ int aclrtMallocPhysical(void** handle, std::size_t size, const Properties* asked
       require(bytes != MAP_FAILED, nullptr, no_memory);
       page.bytes = static_cast<std::byte*>(std::memset(bytes, 0xdd, 4096));  // New pages are not zeroes.
     }
-    machine.pages[*handle = machine.new_handle()] = page;
+    *handle = page.bytes != nullptr ? machine.new_handle() : to_pointer(Address{raw(page.witnessed)});
+    machine.pages[*handle] = page;
   });
 }
 
