@@ -98,7 +98,12 @@ void Backing::pause(Extent& extent) noexcept {
 }
 
 void Backing::refill(Extent& extent, std::uint32_t view, SlotRange slots) {
-  supply(job_for(extent, slots, 0_B, extent.arena->spills ? Effort::desperate : Effort::usual), view);
+  try {
+    supply(job_for(extent, slots, 0_B, extent.arena->spills ? Effort::desperate : Effort::usual), view);
+  } catch (const Error& error) {
+    if (error.code() != Code::out_of_memory) throw;
+    supply(job_for(extent, slots, 0_B, Effort::desperate), view);  // The room may all be in idle pages.
+  }
   for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
     if (!extent.backed(slot)) employ({.extent = &extent, .view = view, .slot = slot});
   }
@@ -121,6 +126,7 @@ void Backing::detach(const Span& block) noexcept {
     if (--slot.blocks != 0) continue;
     if (slot.paused) [[unlikely]] {
       if (!arena.pinned) unmark_paused(arena, slot);
+      pages_->note_paused();
       if (listener_ != nullptr) listener_->emptied(arena.region, {extent.serial, arena.page_size * index});
     } else if (!arena.pinned) {
       vacate(arena, slot);
@@ -145,6 +151,7 @@ void Backing::unpin(Arena& arena) noexcept {
       if (slot.blocks == 0) vacate(arena, slot);
     }
   }
+  if (arena.paused) pages_->note_paused();
 }
 
 Backing::Job Backing::job_for(Extent& extent, SlotRange slots, Bytes size, Effort effort) {
@@ -161,16 +168,17 @@ Backing::Plan Backing::plan_for(const Job& job, std::uint32_t view) {
   const auto& [extent, slots, size, effort, on_host] = job;
   Plan plan;
   plan.missing_on_host = on_host;
+  const bool cannot_evict = effort == Effort::quiet && !aliasing_;  // It would wait, and there is no other view.
   plan.pages.reserve(slots.last - slots.first + 1);
   pages_->begin_claims();
   for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
     const Mapping& mapping = extent.views[view].mappings[slot];
     Page* page = extent.slots[slot].page;
     if (page == nullptr && mapping.page != nullptr && !mapping.page->busy &&
-        (mapping.page->tier == Tier::device || plan.missing_on_host != 0) &&
+        (mapping.page->tier == Tier::device || plan.missing_on_host != 0 || cannot_evict) &&
         (effort != Effort::quiet || in_order(*mapping.page, *extent.arena)) && pages_->claim(*mapping.page)) {
       page = mapping.page;
-      plan.missing_on_host -= page->tier == Tier::host ? 1 : 0;
+      plan.missing_on_host -= page->tier == Tier::host && plan.missing_on_host != 0 ? 1 : 0;
     }
     plan.pages.push_back(page);
     if (page != nullptr && page == mapping.page) continue;

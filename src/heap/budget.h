@@ -29,7 +29,7 @@ class Budget {
   /// Before a resume that needs `size`, of which `idle` is at hand: takes back the share that the pause lent, or
   /// throws `Code::out_of_memory`.
   virtual void recall(Bytes /*size*/, Bytes /*idle*/) {}
-  /// As each `Suspension` ends: all that paused regions need back.
+  /// As each `Suspension` ends, and when paused blocks go: all that paused regions need back.
   virtual void note_paused(Bytes total) noexcept = 0;
 };
 

@@ -32,7 +32,8 @@ class Heap {
   // Blocks
 
   /// The block is ready for work queued on the request's stream from now on. Size zero gives address zero.
-  /// `Code::out_of_memory` explains itself, and leaves blocks and held bytes as they were.
+  /// `Code::out_of_memory` explains itself, and leaves blocks as they were. Held bytes change only if giving unused
+  /// memory back was worth a try.
   Address allocate(const Request& request);
   /// The same at `address`, which must be free, held, and last used for the same stream and pool.
   Address allocate_at(const Request& request, Address address);

@@ -154,6 +154,8 @@ void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
   if (freed < over_budget) throw Error{Code::out_of_memory, budget_->refusal(growth - freed)};
   if (freed < required) throw Error{Code::out_of_memory, "the device is full"};
   release(doomed);
+  // An overdrawn budget shows no room, whatever it is owed.
+  if (over_budget != 0_B && growth > budget_->room()) shed(growth, ceiling, effort);
 }
 
 void PagePool::create(Bytes size, std::size_t count, std::vector<Page*>& picked) {
@@ -213,7 +215,7 @@ void PagePool::set_budget(Budget* budget) {
   if (budget != nullptr && !budget->take(held())) throw Error{Code::out_of_memory, budget->refusal(held())};
   refund(held());
   budget_ = budget;
-  if (budget != nullptr) budget->note_paused(stats_->paused_bytes);
+  note_paused();
 }
 
 void PagePool::charge(Bytes size) {

@@ -70,6 +70,9 @@ class PagePool {
   /// Forgets the peaks that decide how many idle pages are kept.
   void forget_peaks() { peak_live_ = peak_busy_ = 0_B; }
   void note_live() { peak_live_ = std::max(peak_live_, awake()); }
+  void note_paused() const noexcept {
+    if (budget_ != nullptr) budget_->note_paused(stats_->paused_bytes);
+  }
   void set_budget(Budget* budget);
   [[nodiscard]] Budget* budget() const { return budget_; }
   /// Asks the budget, before memory is obtained. `count_returned` refunds it.

@@ -223,6 +223,9 @@ std::vector<Address> Heap::restore_pool(PoolId id, std::span<const Block> blocks
     heap.for_each_arena_of(id, [&](Arena& arena) {
       if (at.extent == nullptr) at = locate(arena, {.start = block.address, .size = block.size});
     });
+    if (at.extent != nullptr && at.extent->arena->paused) {
+      throw Error{Code::wrong_state, "cannot restore a memory pool in a paused region. Resume it first."};
+    }
     if (at.extent == nullptr || block.size == 0_B || !is_pinned(at, block.size)) {
       throw Error{Code::invalid_argument, "the pool no longer has the checkpoint's block at ", block.address,
                   ". It is unchanged. Restore only checkpoints taken since it was last released."};
@@ -230,6 +233,13 @@ std::vector<Address> Heap::restore_pool(PoolId id, std::span<const Block> blocks
     wanted.emplace_back(at, block);
   }
   std::ranges::sort(wanted, {}, [](const auto& one) { return std::pair{one.first.extent->serial, one.first.offset}; });
+  const auto overlapping = std::ranges::adjacent_find(wanted, [](const auto& lower, const auto& upper) {
+    return lower.first.extent == upper.first.extent && lower.first.offset + lower.second.size > upper.first.offset;
+  });
+  if (overlapping != wanted.end()) {
+    throw Error{Code::invalid_argument, "the checkpoint's blocks overlap at ", overlapping->second.address,
+                ". The pool is unchanged. Restore one checkpoint, as it was taken."};
+  }
 
   // Other streams must be done with the blocks before any is freed, since there is no going back.
   const std::vector<Span*> present = blocks_of(heap, id);

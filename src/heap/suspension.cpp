@@ -65,7 +65,7 @@ LivePage live_page(const Extent& extent, std::uint32_t slot) {
 Suspension::Suspension(Heap& heap) : heap_{heap.state_.get()}, lock_{heap_->mutex} {}
 
 Suspension::~Suspension() {
-  if (lock_ && heap_->pages.budget() != nullptr) heap_->pages.budget()->note_paused(heap_->stats.paused_bytes);
+  if (lock_) heap_->pages.note_paused();
 }
 
 void Suspension::listen(PauseListener* listener) { heap_->backing.listen(listener); }
@@ -200,6 +200,7 @@ void Suspension::refill(RegionId region, const std::function<void(std::span<cons
 Bytes Suspension::spilled_bytes() const { return Bytes{heap_->stats.spilled_bytes.current}; }
 
 void Suspension::unspill(const PageCopy& save, const PageCopy& restore) {
+  heap_->timelines.wait_for_peers();
   for (const bool small : {true, false}) {
     heap_->for_each_arena([&](Arena& arena) {
       if (!arena.spills || arena.paused || arena.small != small) return;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <ranges>
+#include <set>
 
 #include "base/error.h"
 
@@ -103,6 +104,16 @@ Timeline& Timelines::of(Driver& owner, StreamRef stream) {
     if (timeline.stream() == stream && &timeline.driver() == &owner) return timeline;
   }
   return all_.emplace_back(owner, stream, all_.size(), *stats_);
+}
+
+void Timelines::wait_for_peers() {
+  std::set<Driver*> peers;
+  for (const Timeline& timeline : all_) peers.insert(&timeline.driver());
+  peers.erase(&whole_device().driver());
+  for (Driver* peer : peers) {
+    Timeline& whole_peer = of(*peer, {.transient = true});
+    whole_peer.wait_on_host(whole_peer.now());
+  }
 }
 
 void Timelines::wait_for_device() {

@@ -23,7 +23,7 @@ class Timeline {
   Timeline& operator=(const Timeline&) = delete;
   ~Timeline();
 
-  [[nodiscard]] const Driver& driver() const { return *driver_; }
+  [[nodiscard]] Driver& driver() const { return *driver_; }
   [[nodiscard]] StreamRef stream() const { return stream_; }
   /// Counts a heap's timelines from zero.
   [[nodiscard]] std::size_t index() const { return index_; }
@@ -90,6 +90,8 @@ class Timelines {
   std::deque<Timeline>& all() { return all_; }
 
   void wait_for_device();
+  /// For all work on the other devices whose streams have been recorded on blocks.
+  void wait_for_peers();
 
   [[nodiscard]] bool capturing() const { return captures_ > 0; }
   void begin_capture() { ++captures_; }

@@ -73,11 +73,7 @@ Heap::~Heap() {
   HeapState& heap = *state_;
   heap.journal.observe(nullptr);
   heap.backing.listen(nullptr);
-  attempt([&] {
-    for (Timeline& timeline : heap.timelines.all()) {
-      if (&timeline.driver() != heap.driver.get()) timeline.wait_on_host(timeline.now());
-    }
-  });
+  attempt([&] { heap.timelines.wait_for_peers(); });
   if (!attempt([&] { heap.timelines.wait_for_device(); })) return;  // Leaking beats unmapping under a kernel.
   heap.for_each_arena([&](Arena& arena) {
     heap.backing.unpin(arena);

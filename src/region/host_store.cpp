@@ -65,8 +65,7 @@ class HostStore final : public Store {
     if (found == mirrors_.end()) return;
     Mirror& mirror = found->second;
     if (const auto page = mirror.pages.extract(slot.offset)) {
-      const Range memory = mirror.viewers.expired() ? mirror.buffer->part(slot.offset, page.mapped()) : Range{};
-      attempt([&] { give_back(mirror, take_pin(mirror, slot.offset), memory); });
+      attempt([&] { let_go(mirror, slot.offset, page.mapped()); });
     }
     if (mirror.pages.empty()) mirrors_.erase(found);
   }
@@ -90,7 +89,7 @@ class HostStore final : public Store {
     while (std::next(last) != mirror.pages.end() && adjacent(last, std::next(last))) ++last;
     const Bytes end = last->first + last->second;
     if (size > end - place.offset) return std::nullopt;
-    if (pinning_) pin_as_one(mirror, first->first, end);
+    if (pinning_ && !mirror.buffer->leaked()) pin_as_one(mirror, first->first, end);
 
     std::shared_ptr<void> owner = mirror.viewers.lock();
     if (!owner) mirror.viewers = owner = std::make_shared<std::shared_ptr<HostBuffer>>(mirror.buffer);
@@ -127,7 +126,11 @@ class HostStore final : public Store {
 
   /// CUDA refuses a copy that spans two pinned ranges, and the viewer may copy anything.
   void pin_as_one(Mirror& mirror, Bytes start, Bytes end) {
-    if (const auto pin = mirror.pins.find(start); pin != mirror.pins.end() && pin->second == end - start) return;
+    if (const auto pin = covering(mirror.pins, start); pin != mirror.pins.end()) {
+      if (end <= pin->first + pin->second) return;
+      start = pin->first;
+    }
+    if (const auto pin = covering(mirror.pins, end - 1_B); pin != mirror.pins.end()) end = pin->first + pin->second;
     for (auto pin = mirror.pins.lower_bound(start); pin != mirror.pins.end() && pin->first < end;) {
       copier().unpin(mirror.buffer->part(pin->first, pin->second));
       pin = mirror.pins.erase(pin);
@@ -136,11 +139,16 @@ class HostStore final : public Store {
       mirror.pins.emplace(start, end - start);
   }
 
-  static Range take_pin(Mirror& mirror, Bytes offset) {
-    const auto found = covering(mirror.pins, offset);
-    if (found == mirror.pins.end()) return {};
-    const auto pin = mirror.pins.extract(found);
-    return mirror.buffer->part(pin.key(), pin.mapped());
+  /// A pin over several pages goes with the last of them: until then, copies may be using it.
+  void let_go(Mirror& mirror, Bytes offset, Bytes size) {
+    Range memory = mirror.buffer->part(offset, size);
+    Range pinned;
+    if (const auto pin = covering(mirror.pins, offset); pin != mirror.pins.end()) {
+      if (mirror.pages.lower_bound(pin->first) != mirror.pages.lower_bound(pin->first + pin->second)) return;
+      memory = pinned = mirror.buffer->part(pin->first, pin->second);
+      mirror.pins.erase(pin);
+    }
+    give_back(mirror, pinned, mirror.viewers.expired() ? memory : Range{});
   }
 
   /// Either range may be empty.
