@@ -25,21 +25,25 @@ class OnEachDevice : public ::testing::TestWithParam<int> {
 TEST_P(OnEachDevice, RandomOperationsMatchTheModel) {
   std::uint64_t allocations = 0;
   std::uint64_t refusals = 0;
+  std::uint64_t switches = 0;
   for (std::uint32_t seed = 0; seed < 40; ++seed) {
     const auto operations = program(seed, 400);
     const Outcome outcome = run_program(operations);
     ASSERT_EQ(outcome.failure, "") << "seed " << seed << ":\n" << shortest_failure(operations);
     allocations += outcome.allocations;
     refusals += outcome.refusals;
+    switches += outcome.switches;
   }
   // The programs are worth running only if they meet both answers often.
   EXPECT_GT(allocations, 2000U);
   EXPECT_GT(refusals, 200U);
+  EXPECT_GT(switches, 100U);
 }
 
 TEST_P(OnEachDevice, FailingAnyDriverCallLeaksAndCorruptsNothing) {
   for (std::uint32_t seed = 0; seed < 2; ++seed) {
-    const auto operations = program(seed, 80);
+    auto operations = program(seed, 80);
+    choose_regions(operations, seed % 2 == 0);
     const Outcome sound = run_program(operations);
     ASSERT_EQ(sound.failure, "");
     ASSERT_GT(sound.fallible_calls, 10U);

@@ -299,6 +299,15 @@ std::vector<Range> FakeDevice::physical(Range range) const {
   return translate(range);
 }
 
+std::vector<PageHandle> FakeDevice::pages_under(Range range) const {
+  const std::scoped_lock lock{machine_.mutex_};
+  std::vector<PageHandle> pages;
+  for (auto at = mappings_.lower_bound(range.start); at != mappings_.lower_bound(range.end()); ++at) {
+    if (at->second.page != PageHandle{}) pages.push_back(at->second.page);
+  }
+  return pages;
+}
+
 void FakeDevice::finish_all() {
   const std::scoped_lock lock{machine_.mutex_};
   machine_.timeline_.finish(machine_.timeline_.all_work(index_));
@@ -306,7 +315,10 @@ void FakeDevice::finish_all() {
 
 FakeDevice::Usage FakeDevice::usage() const {
   const std::scoped_lock lock{machine_.mutex_};
+  Bytes unmapped{};
+  for (const auto& [handle, page] : pages_) unmapped += page.mappings == 0 ? page.physical.size : 0_B;
   return {.page_bytes = page_bytes_,
+.unmapped_bytes = unmapped,
           .source_bytes = source_bytes_,
           .pieces = pages_.size() + source_segments_,
           .mappings = mappings_.size() - source_segments_,

@@ -46,6 +46,7 @@ class FakeDevice {
  public:
   struct Usage {
     Bytes page_bytes{};
+    Bytes unmapped_bytes{};  // The pages among them that have no mapping.
     Bytes source_bytes{};
     std::size_t pieces = 0;  // Pages, and segments from sources.
     std::size_t mappings = 0;
@@ -72,9 +73,12 @@ class FakeDevice {
   [[nodiscard]] bool holds(Range range, Tag tag) const;
   /// The physical bytes behind `range`, as far as it is mapped.
   [[nodiscard]] std::vector<Range> physical(Range range) const;
+  /// The page of each mapping in `range`. Segments from a source have none.
+  [[nodiscard]] std::vector<PageHandle> pages_under(Range range) const;
 
   /// Lets all queued work finish, without telling the host.
   void finish_all();
+  [[nodiscard]] Bytes total() const { return total_; }
   [[nodiscard]] Usage usage() const;
   /// All that has been copied to the host.
   [[nodiscard]] Bytes copied_out() const;

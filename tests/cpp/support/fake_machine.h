@@ -69,6 +69,11 @@ class FakeMachine {
     const std::scoped_lock lock{mutex_};
     fault_ = fault;
   }
+  /// Counts a call to something other than a driver, and says whether its turn to fail has come.
+  bool fails_now() {
+    const std::scoped_lock lock{mutex_};
+    return !attempt([this] { count_call(false); });
+  }
   [[nodiscard]] std::uint64_t calls() const {
     const std::scoped_lock lock{mutex_};
     return calls_;

@@ -1,6 +1,7 @@
 #include "support/model.h"
 
 #include <array>
+#include <span>
 #include <utility>
 
 #include "support/require.h"
@@ -28,37 +29,86 @@ void Model::changed(const Change& change) noexcept {
   if (change.kind == Change::Kind::source_obtained) source_segments_[change.range.start] = change.range.size;
   const bool begins = change.kind == Change::Kind::allocated;
   if (!begins && change.kind != Change::Kind::free_completed) return;
+  if (change.by_pause && owned_.contains(change.range.start)) return;
+  count_live(change.range, change.pool, begins);
+  unseen_frees_ = unseen_frees_ || change.by_pause;
+}
+
+void Model::count_live(Range requested, PoolId pool, bool begins) {
   const auto count = begins ? &SplitGauge::add : &SplitGauge::remove;
-  const bool small = change.range.size <= largest_small_block;
+  const bool small = requested.size <= largest_small_block;
   (stats_.live_blocks.*count)(small, 1);
-  (stats_.live_bytes.*count)(small, raw(change.range.size));
-  (stats_.live_rounded_bytes.*count)(small, raw(rounded(change.range, change.pool)));
+  (stats_.live_bytes.*count)(small, raw(requested.size));
+  (stats_.live_rounded_bytes.*count)(small, raw(rounded(requested, pool)));
   stats_.highest_live_bytes = std::max(stats_.highest_live_bytes, Bytes{stats_.live_bytes.all.current});
 }
 
-Model::Owned& Model::add(const Block& block) {
-  require(raw(block.address) % raw(alignment_) == 0, "a misaligned block at ", block.address);
-  const std::vector<Range> physical = device_.physical({block.address, block.size});
-  Bytes mapped{};
-  for (const Range bytes : physical) {
-    require(!physical_.touches(bytes), "the block at ", block.address, " shares physical bytes with a live one");
-    physical_.assign(bytes, block.address);
-    mapped += bytes.size;
+void Model::claim_memory(Owned& owned) {
+  const Address address = owned.block.address;
+  owned.physical = device_.physical(owned.range());
+  for (const Range bytes : owned.physical) {
+    require(!physical_.touches(bytes), "the block at ", address, " shares physical bytes with a live one");
+    physical_.assign(bytes, address);
   }
-  require(mapped == block.size, "the block at ", block.address, " is not wholly mapped");
+  require(total_size(owned.physical) == owned.block.size, "the block at ", address, " is not wholly mapped");
+}
+
+Model::Owned& Model::add(const Block& block, RegionId region) {
+  require(raw(block.address) % raw(alignment_) == 0, "a misaligned block at ", block.address);
+  const auto next = owned_.lower_bound(block.address + block.size);
+  require(next == owned_.begin() || std::prev(next)->second.range().end() <= block.address, "the block at ",
+          block.address, " shares addresses with a live one");
   const bool small = block.requested <= largest_small_block;
   stats_.owned_blocks.add(small, 1);
   stats_.owned_bytes.add(small, raw(block.size));
-  return owned_[block.address] = {.block = block, .physical = physical, .tag = {}, .written = {}};
+  Owned& owned = owned_[block.address] = {.block = block, .region = region, .physical = {}, .tag = {}, .written = {}};
+  claim_memory(owned);
+  return owned;
 }
 
 void Model::remove(Address address) {
-  const Owned& owned = owned_.at(address);
-  for (const Range bytes : owned.physical) physical_.erase(bytes);
+  Owned& owned = owned_.at(address);
+  if (owned.leases == 0) {
+    for (const Range bytes : owned.physical) physical_.erase(bytes);
+  } else {
+    if (owned.block.pool != PoolId{}) owned.tag.reset();  // A graph may write to it.
+    freed_but_leased_[address] = owned;
+  }
   const bool small = owned.block.requested <= largest_small_block;
   stats_.owned_blocks.remove(small, 1);
   stats_.owned_bytes.remove(small, raw(owned.block.size));
+  if (owned.paused()) count_live({address, owned.block.requested}, owned.block.pool, false);
+  unseen_frees_ = unseen_frees_ || (owned.paused() && owned.shared);
   owned_.erase(address);
+}
+
+void Model::end_lease(Address address) {
+  const bool freed = freed_but_leased_.contains(address);
+  Owned& leased = (freed ? freed_but_leased_ : owned_).at(address);
+  if (--leased.leases != 0 || !freed) return;
+  require(leased.shared || !is_live(address), "a free did not complete when its last lease ended");
+  for (const Range bytes : leased.physical) physical_.erase(bytes);
+  freed_but_leased_.erase(address);
+}
+
+bool Model::any_leased(const std::function<bool(const Owned&)>& matches) const {
+  const auto leased = [&](const auto& entry) { return entry.second.leases != 0 && matches(entry.second); };
+  return std::ranges::any_of(owned_, leased) || std::ranges::any_of(freed_but_leased_, leased);
+}
+
+void Model::pause(RegionId region) {
+  for (auto& [address, owned] : owned_) {
+    if (owned.region != region) continue;
+    for (const Range bytes : std::exchange(owned.physical, {})) physical_.erase(bytes);
+  }
+}
+
+void Model::resume(RegionId region, bool kept) {
+  for (auto& [address, owned] : owned_) {
+    if (owned.region != region) continue;
+    claim_memory(owned);
+    if (!kept) owned.tag = Tag{};
+  }
 }
 
 void Model::reset_peaks() {
@@ -83,7 +133,7 @@ std::vector<Block> Model::pool_blocks(PoolId pool) const {
   return blocks;
 }
 
-void Model::check(const Heap& heap) const {
+void Model::check(const Heap& heap) {
   heap.check();
   std::vector<Segment> segments;
   heap.inspect([&](std::vector<Segment> seen) { segments = std::move(seen); });
@@ -91,9 +141,26 @@ void Model::check(const Heap& heap) const {
   check_blocks(heap);
 
   const Stats stats = heap.stats();
+  check_counts(stats);
+  check_memory(stats, segments);
+}
+
+void Model::check_counts(const Stats& stats) {
+  if (unseen_frees_) {
+    for (const auto& [member, name] : std::span{block_gauges}.subspan(2)) {
+      for (const auto split : splits) {
+        Gauge& ours = stats_.*member.*split;
+        const Gauge theirs = stats.*member.*split;
+        require(theirs.current >= ours.current, name, " is too low");
+        ours = {.current = ours.current, .peak = theirs.peak, .added = theirs.added, .removed = theirs.removed};
+      }
+    }
+    stats_.highest_live_bytes = stats.highest_live_bytes;
+    if (stats.paused_bytes != 0_B) return;
+    unseen_frees_ = false;
+  }
   for (const auto& [member, name] : block_gauges) require(stats.*member == stats_.*member, name, " is wrong");
   require(stats.highest_live_bytes == stats_.highest_live_bytes, "highest_live_bytes is wrong");
-  check_memory(stats, segments);
 }
 
 void Model::check_blocks(const Heap& heap) const {
@@ -101,11 +168,20 @@ void Model::check_blocks(const Heap& heap) const {
     require(live.owned == owned_.contains(address), "the history is wrong about who owns ", address);
   }
   for (const auto& [address, owned] : owned_) {
-    require(is_live(address), "the history lacks the block at ", address);
+    require(is_live(address) != owned.paused(), "the history is wrong about the block at ", address);
     require(heap.find(address) == owned.block, "find is wrong about ", address);
-    require(device_.physical(owned.range()) == owned.physical, "the block at ", address, " moved");
-    require(!owned.tag || device_.holds(owned.range(), *owned.tag), "the block at ", address, " lost its contents");
+    if (!owned.paused()) check_untouched(owned);
   }
+  for (const auto& [address, leased] : freed_but_leased_) {
+    require(is_live(address), "a free completed under a lease at ", address);
+    check_untouched(leased);
+  }
+}
+
+void Model::check_untouched(const Owned& owned) const {
+  const Address address = owned.block.address;
+  require(device_.physical(owned.range()) == owned.physical, "the block at ", address, " moved");
+  require(!owned.tag || device_.holds(owned.range(), *owned.tag), "the block at ", address, " lost its contents");
 }
 
 void Model::check_memory(const Stats& stats, const std::vector<Segment>& segments) const {
@@ -124,10 +200,10 @@ void Model::check_memory(const Stats& stats, const std::vector<Segment>& segment
     shown += segment.range.size;
     if (segment.pool != PoolId{}) in_pools += segment.range.size;
   }
-  require(shown == held, "the segments sum to ", shown, " but ", held, " is held");
+  require(shown + usage.unmapped_bytes == held, "the segments sum to ", shown, " but ", held, " is held");
   require(stats.pinned_bytes <= in_pools, "pinned_bytes is more than the pools' segments");
   require(stats.idle_bytes + stats.pinned_bytes <= held, "idle and pinned bytes are more than is held");
-  require(stats.idle_bytes + Bytes{stats.live_rounded_bytes.all.current} <= held, "idle pages have live bytes in them");
+  require(stats.idle_bytes + excess(Bytes{stats.live_rounded_bytes.all.current}, stats.paused_bytes) <= held, "idle pages have live bytes in them");
 }
 
 }  // namespace pagewell::testing

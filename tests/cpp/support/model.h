@@ -1,6 +1,7 @@
 // What a heap should look like, worked out with none of its policy.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -16,12 +17,15 @@ class Model final : public Observer {
  public:
   struct Owned {
     Block block;
-    std::vector<Range> physical;
+    RegionId region{};
+    std::vector<Range> physical;  // None while it is paused.
     std::optional<Tag> tag;  // Empty until it is written.
     Clock written;
     bool shared = false;  // Another stream is recorded on it.
+    int leases = 0;
 
     [[nodiscard]] Range range() const { return {block.address, block.size}; }
+    [[nodiscard]] bool paused() const { return physical.empty(); }
   };
 
   Model(const FakeDevice& device, Bytes alignment) : device_{device}, alignment_{alignment}, history_{alignment} {}
@@ -29,33 +33,46 @@ class Model final : public Observer {
   void changed(const Change& change) noexcept override;
 
   /// Throws if the block is not wholly mapped, or shares a physical byte with another.
-  Owned& add(const Block& block);
+  Owned& add(const Block& block, RegionId region);
   void remove(Address address);
+  void end_lease(Address address);
+  void pause(RegionId region);
+  /// Without `kept`, the region's blocks must be zeroes.
+  void resume(RegionId region, bool kept);
   void keep_segments_whole(PoolId pool) { whole_pools_.insert(pool); }
   void reset_peaks();
   void reset_totals();
 
   /// Throws unless the heap, its history and the device all agree with the model.
-  void check(const Heap& heap) const;
+  void check(const Heap& heap);
 
   std::map<Address, Owned>& owned() { return owned_; }
+  /// Whether a block that `matches`, owned or freed, has a lease.
+  [[nodiscard]] bool any_leased(const std::function<bool(const Owned&)>& matches) const;
   [[nodiscard]] std::vector<Block> pool_blocks(PoolId pool) const;
   /// The size of a block with that address and requested size.
   [[nodiscard]] Bytes rounded(Range requested, PoolId pool) const;
   [[nodiscard]] bool is_live(Address address) const { return history_.blocks().contains(address); }
 
  private:
+  void claim_memory(Owned& owned);
+  void count_live(Range requested, PoolId pool, bool begins);
+  void check_counts(const Stats& stats);
   void check_blocks(const Heap& heap) const;
+  void check_untouched(const Owned& owned) const;
   void check_memory(const Stats& stats, const std::vector<Segment>& segments) const;
 
   const FakeDevice& device_;
   Bytes alignment_;
   History history_;
   std::map<Address, Owned> owned_;
+  std::map<Address, Owned> freed_but_leased_;
   RangeMap<Address> physical_;
   std::set<PoolId> whole_pools_;
   std::map<Address, Bytes> source_segments_;
   Stats stats_;  // Only what counts blocks. When a free completes is the heap's choice, so its history says.
+  // The history is silent on paused blocks, so a free among them that waits for streams counts here as complete.
+  bool unseen_frees_ = false;
 };
 
 }  // namespace pagewell::testing

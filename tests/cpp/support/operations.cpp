@@ -8,12 +8,17 @@
 
 #include "driver/drivers.h"
 #include "heap/heap.h"
+#include "region/janitor.h"
+#include "support/fake_budget.h"
 #include "support/fake_device.h"
 #include "support/model.h"
+#include "support/region_model.h"
 #include "support/require.h"
 
 namespace pagewell::testing {
 namespace {
+
+constexpr unsigned regions_bit = 2;  // Of the second byte.
 
 struct Word {
   std::uint8_t kind;
@@ -23,7 +28,7 @@ struct Word {
 };
 
 Capabilities capabilities_for(std::uint8_t byte) {
-  Capabilities can = tiny_capabilities;
+  Capabilities can = pausable_capabilities;
   switch (byte % device_kinds) {
     case 0:
       return can;
@@ -60,12 +65,27 @@ class Interpreter {
         total_{can_.large_page * (header.a % 2 == 0 ? 1024 : 16 + (header.a / 4U))},
         stream_count_{std::array{1U, 2U, 2U, 3U, 4U, 4U, 8U, 24U}.at(header.b % 8U)},
         most_blocks_{4U + (header.c % 48U)},
-        uses_pools_{header.c % 4 != 0} {
+        uses_pools_{header.c % 4 != 0},
+ uses_regions_{(header.a & regions_bit) != 0},
+ may_leak_pins_{fault && fault->lasting} {
     heap_.emplace(device_.open_driver());
     heap_->observe(&model_);
+    peer_heap_->observe(&peer_model_);
+    // Copying a real device's pages would take all the time.
+    const Keep most = can_.large_page > 1_MiB ? Keep::nothing : header.b >= 192 ? Keep::disk : Keep::host;
+    regions_.emplace(std::vector<RegionModel::Side>{{&*heap_, &model_, &device_}, {&*peer_heap_, &peer_model_, &peer_}}, most);
     first_call_ = machine_.calls();
     if (fault) fault->call += first_call_;
     machine_.inject(fault);
+  }
+
+  Interpreter(const Interpreter&) = delete;
+  Interpreter& operator=(const Interpreter&) = delete;
+  /// Backups cannot be given back during a capture, in which a failure may have left it.
+  ~Interpreter() {
+    if (!capture_) return;
+    machine_.end_capture({0, capture_->stream.handle});
+    heap_->end_capture();
   }
 
   void step(Word word) {
@@ -85,9 +105,18 @@ class Interpreter {
     if (capture_) end_capture();
     limit_ = std::nullopt;
     heap_->set_limit(limit_);
+    budget_.cap = total_ * 2;
+    check();
+    note("resume all that fits");
+    for (std::uint8_t tag = 0; tag < RegionModel::tag_count; ++tag) {
+      op_resume({.kind = 0, .a = std::uint8_t(1U << tag), .b = 0, .c = 0});
+      check();
+    }
     while (!model_.owned().empty()) free_block(model_.owned().begin()->first);
+    while (!leases_.empty()) op_end_lease({});
     for (auto& [id, pool] : pools_) {
       for (; pool.references > 0; --pool.references) heap_->release_pool(id);
+      pool.graphs.clear();
     }
     check();
     heap_->trim();
@@ -98,9 +127,14 @@ class Interpreter {
     note("destroy the heap under a live block and unfinished work");
     allocate({.size = can_.large_page + can_.alignment});
     check();
+    regions_.reset();
     heap_.reset();
+    peer_heap_.reset();
     require_no_violation();
-    require(device_.usage() == FakeDevice::Usage{} && peer_.usage() == FakeDevice::Usage{}, "the heap leaked");
+    require(budget_.taken == 0_B, "the heap kept some of its budget");
+    for (const FakeDevice::Usage usage : {device_.usage(), peer_.usage()}) {
+      require(usage == FakeDevice::Usage{.pins = may_leak_pins_ ? usage.pins : 0}, "the heap leaked");
+    }
   }
 
   void require_no_violation() const {
@@ -110,7 +144,7 @@ class Interpreter {
 
  private:
   struct Graph {
-    std::vector<std::pair<Range, std::vector<Range>>> writes;  // With the physical bytes behind each.
+    std::vector<Model::Owned> writes;
   };
 
   struct Pool {
@@ -120,6 +154,7 @@ class Interpreter {
     bool pinned = false;  // It has had a graph or a checkpoint, so it is never lent.
     std::vector<Graph> graphs;
     std::optional<std::vector<Block>> checkpoint;
+    std::map<Address, RegionId> checkpoint_regions;
     Clock replays;
     Clock eager_work;
   };
@@ -163,6 +198,7 @@ class Interpreter {
     if (model_.owned().size() >= most_blocks_) op_free(word);
     Request request{.size = size(word.a, word.b), .stream = stream(word.c)};
     if (word.a >= 192) request.pool = pool(word.a / 8U);
+    if (uses_regions_) request.region = regions_->choose(word.kind);
     if (capture_ && (word.a >= 128 || capturing(request.stream.handle))) {
       request.stream = capture_->stream;
       request.pool = capture_->pool;
@@ -171,7 +207,9 @@ class Interpreter {
   }
 
   void allocate(const Request& request) {
-    note("allocate ", raw(request.size), " on stream ", raw(request.stream.handle), " in pool ", request.pool.second);
+    note("allocate ", raw(request.size), " on stream ", raw(request.stream.handle), " in pool ", request.pool.second, " in region ", raw(request.region));
+    const bool own_source = request.pool != PoolId{} && pools_.at(request.pool).has_source;
+    const RegionId region = own_source ? RegionId{} : request.region;
     const Stats before = heap_->stats();
     Address address{};
     try {
@@ -179,11 +217,13 @@ class Interpreter {
     } catch (const Error& error) {
       note("  refused");
       ++outcome_.refusals;
-      if (!faulted()) check_refusal(request, error, before);
+      if (error.code() == Code::wrong_state && regions_->paused(region)) return;
+      if (!faulted()) check_refusal(request.size, own_source, error, before);
       return;
     }
     note("  at ", address);
     ++outcome_.allocations;
+    require(!regions_->paused(region), "a paused region gave a block");
     const Bytes held{heap_->stats().held_bytes.all.current};
     require(!limit_ || held <= std::max(*limit_, Bytes{before.held_bytes.all.current}), "the heap grew past its limit");
 
@@ -191,24 +231,23 @@ class Interpreter {
     const PoolId found = heap_->find(address).value_or(block).pool;
     if (request.pool == PoolId{} && found != PoolId{} && pools_.at(found).lent) block.pool = found;
     block.size = model_.rounded({address, request.size}, block.pool);
-    Model::Owned& owned = model_.add(block);
+    Model::Owned& owned = model_.add(block, region);
     if (capturing(block.stream)) {
-      capture_->graph.writes.emplace_back(owned.range(), owned.physical);
+      capture_->graph.writes.push_back(owned);
     } else {
       write(owned, block.stream);
     }
   }
 
-  void check_refusal(const Request& request, const Error& error, const Stats& before) {
+  void check_refusal(Bytes size, bool own_source, const Error& error, const Stats& before) {
     require(error.code() == Code::out_of_memory, "allocate failed: ", error.what());
     const Stats after = heap_->stats();
     require(after.held_bytes.all.current == before.held_bytes.all.current, "a refusal changed the held bytes");
     require(after.failures == before.failures + 1, "a refusal was not counted");
     // However blocks are placed, each can keep at most two pages beyond its own size from being idle.
-    const Bytes worst = Bytes{after.live_rounded_bytes.all.current} + after.pinned_bytes + request.size +
+    const Bytes worst = Bytes{after.live_rounded_bytes.all.current} + after.pinned_bytes + std::min(size, total_) +
                         can_.large_page * (2 * (after.live_blocks.all.current + 1));
-    const bool own_source = request.pool != PoolId{} && pools_.at(request.pool).has_source;
-    require(capture_ || own_source || worst > std::min(limit_.value_or(total_), total_),
+    require(capture_ || own_source || worst > ceiling(),
             "refused with room to spare: ", error.what());
   }
 
@@ -222,10 +261,19 @@ class Interpreter {
   }
 
   void read(Model::Owned& owned, FakeStream on) {
-    if (!owned.tag || (on.device == 0 && capturing(on.handle))) return;
+    if (!owned.tag || owned.paused() || (on.device == 0 && capturing(on.handle))) return;
     machine_.order(on, owned.written);
     const Clock work = device_.read(on, owned.range(), *owned.tag);
     if (owned.block.pool != PoolId{}) pools_.at(owned.block.pool).eager_work.join(work);
+  }
+
+  void op_rewrite(Word word) {
+    Model::Owned* const owned = block(word.a);
+    if (owned == nullptr || owned->shared || owned->paused()) return;
+    const Stream own = owned->block.stream;
+    if (capturing(own) || !exists(own)) return;
+    note("rewrite ", owned->block.address);
+    write(*owned, own);
   }
 
   void op_free(Word word) {
@@ -241,7 +289,7 @@ class Interpreter {
     const Model::Owned owned = model_.owned().at(address);
     model_.remove(address);
     require(heap_->free(address) == owned.block.size, "free gave the wrong size");
-    require(owned.shared || !model_.is_live(address), "the free of a block on one stream did not complete at once");
+    require(owned.shared || owned.leases != 0 || !model_.is_live(address), "the free of a block on one stream did not complete at once");
     require(heap_->free(address) == 0_B && !heap_->find(address), "a freed block is still owned");
   }
 
@@ -266,7 +314,7 @@ class Interpreter {
     }
     const StreamRef user{.handle = Stream{std::uintptr_t{16} * (word.b % 2U)}, .transient = word.c >= 224};
     note("use ", owned->block.address, " on the peer's stream ", raw(user.handle));
-    require(heap_->record_stream(owned->block.address, user, *peer_driver_), "record_stream missed a block");
+    require(heap_->record_stream(owned->block.address, user, peer_heap_->driver()), "record_stream missed a block");
     owned->shared = true;
     read(*owned, {1, user.handle});
   }
@@ -279,6 +327,34 @@ class Interpreter {
     require(heap_->free(stray) == 0_B && !heap_->record_stream(stray, {}, heap_->driver()),
             "a stray address was taken");
     if (word.c % 2 == 0) allocate({.size = Bytes{~std::uint64_t{0} >> (word.c % 8U)}, .stream = stream(word.a)});
+  }
+
+  void op_lease(Word word) {
+    Model::Owned* const owned = block(word.a);
+    if (owned == nullptr) return;
+    note("lease ", owned->block.address);
+    std::optional<Lease> lease;
+    const Address inside = owned->block.address + owned->block.size * word.b / 256;
+    const auto failure = failure_of([&] { lease = heap_->lease(inside, "a reader"); });
+    require(owned->paused() ? failure == Code::wrong_state : lease.has_value(), "lease gave the wrong answer");
+    if (!lease) return;
+    require(lease->block == owned->block && lease->region == owned->region, "a lease names the wrong block");
+    require(lease->range.contains(owned->block.address) && owned->range().end() <= lease->range.end(),
+            "a lease does not cover its block");
+    require(lease->pages == device_.pages_under(lease->range), "a lease names the wrong pages");
+    ++owned->leases;
+    leases_.push_back(*lease);
+  }
+
+  void op_end_lease(Word word) {
+    if (leases_.empty()) return;
+    const auto lease = leases_.begin() + std::ptrdiff_t(word.a % leases_.size());
+    note("end the lease of ", lease->block.address);
+    require(lease->pages == device_.pages_under(lease->range), "pages moved under a lease");
+    heap_->end_lease(lease->id);
+    heap_->end_lease(lease->id);
+    model_.end_lease(lease->block.address);
+    leases_.erase(lease);
   }
 
   // Streams
@@ -322,6 +398,27 @@ class Interpreter {
     note("limit ", limit_ ? concat(raw(*limit_)) : "none");
     heap_->set_limit(limit_);
     require(heap_->limit() == limit_, "the limit was not kept");
+  }
+
+  void op_budget(Word word) {
+    if (word.a % 2 == 0) {
+      note("no budget");
+      heap_->set_budget(nullptr);
+      budgeted_ = false;
+      return;
+    }
+    budget_.cap = can_.large_page * word.b / 4;
+    budget_.neighbour = can_.large_page * (word.c % 4U);
+    note("budget ", raw(budget_.cap), ", of which a neighbour holds ", raw(budget_.neighbour));
+    const bool fits = budgeted_ || Bytes{heap_->stats().held_bytes.all.current} <= budget_.room();
+    const auto failure = failure_of([&] { heap_->set_budget(&budget_); });
+    require(fits && !faulted() ? !failure : failure == Code::out_of_memory, "set_budget gave the wrong answer");
+    budgeted_ = !failure;
+  }
+
+  /// The most that the heap could hold.
+  [[nodiscard]] Bytes ceiling() const {
+    return std::min({total_, limit_.value_or(total_), budgeted_ ? budget_.cap : total_});
   }
 
   void op_reset(Word word) {
@@ -409,14 +506,15 @@ class Interpreter {
     if (id == PoolId{} || pools_.at(id).graphs.empty() || capturing(on.handle)) return;
     Pool& from = pools_.at(id);
     const std::size_t number = word.c % from.graphs.size();
+    if (std::ranges::any_of(from.graphs[number].writes, &Model::Owned::paused)) return;
     note("replay graph ", number, " of pool ", id.second, " on stream ", raw(on.handle));
     machine_.order(on, from.replays);
     machine_.order(on, from.eager_work);
-    for (const auto& [range, physical] : from.graphs[number].writes) {
-      from.replays.join(device_.write(on, range, Tag{++last_tag_}));
+    for (const Model::Owned& written : from.graphs[number].writes) {
+      from.replays.join(device_.write(on, written.range(), Tag{++last_tag_}));
       // A graph may overwrite blocks that its pool has handed out since, and no others.
       for (auto& [address, owned] : model_.owned()) {
-        if (owned.block.pool == id && address < range.end() && range.start < owned.range().end()) owned.tag.reset();
+        if (owned.block.pool == id && overlap(owned.range(), written.range())) owned.tag.reset();
       }
     }
   }
@@ -427,6 +525,7 @@ class Interpreter {
     note("checkpoint pool ", id.second);
     pools_.at(id).pinned = true;
     pools_.at(id).checkpoint = heap_->pool_blocks(id);
+    for (const auto& [address, owned] : model_.owned()) pools_.at(id).checkpoint_regions[address] = owned.region;
   }
 
   void op_restore(Word word) {
@@ -435,15 +534,82 @@ class Interpreter {
     note("restore pool ", id.second);
     const std::vector<Block> before = model_.pool_blocks(id);
     const std::vector<Block>& blocks = *pools_.at(id).checkpoint;
+    const auto region_of = [&](const Block& block) { return pools_.at(id).checkpoint_regions.at(block.address); };
     std::vector<Address> freed;
-    if (!tolerating_faults([&] { freed = heap_->restore_pool(id, blocks); })) return;
+    const auto restore = [&] { freed = heap_->restore_pool(id, blocks); };
+    if (std::ranges::any_of(blocks, [&](const Block& block) { return regions_->paused(region_of(block)); }) ||
+ model_.any_leased([&](const Model::Owned& leased) { return leased.block.pool == id; })) {
+      require(failure_of(restore) == Code::wrong_state, "a restore over paused or leased blocks was not refused");
+      return;
+    }
+    if (!tolerating_faults(restore)) return;
     std::ranges::sort(freed);
     require(std::ranges::equal(freed, before, {}, {}, &Block::address), "restore_pool named the wrong blocks");
     for (const Address address : freed) model_.remove(address);
     for (const Block& restored : blocks) {
-      Model::Owned& owned = model_.add(restored);
+      Model::Owned& owned = model_.add(restored, region_of(restored));
       if (exists(restored.stream)) write(owned, restored.stream);
     }
+  }
+
+  // Regions
+
+  /// Keeps up to two blocks on the second heap, so that a pause spans devices.
+  void op_block_on_peer(Word word) {
+    const RegionId region = regions_->choose(word.c);
+    if (!uses_regions_ || capture_ || regions_->paused(region)) return;
+    note("replace a block on the peer, in region ", raw(region));
+    if (peer_model_.owned().size() == 2) {
+      const Address old = std::next(peer_model_.owned().begin(), word.a % 2)->first;
+      peer_model_.remove(old);
+      peer_heap_->free(old);
+    }
+    const Request request{.size = size(word.a % 4U, word.b), .region = region};
+    Address address{};
+    if (!tolerating_faults([&] { address = peer_heap_->allocate(request); })) return;
+    Model::Owned& owned = peer_model_.add(*peer_heap_->find(address), region);
+    owned.tag = Tag{++last_tag_};
+    peer_.write({1, {}}, owned.range(), *owned.tag);
+  }
+
+  void op_pause(Word word) { switch_regions(&RegionModel::pause, "pause", word); }
+  void op_resume(Word word) { switch_regions(&RegionModel::resume, "resume", word); }
+
+  void switch_regions(bool (RegionModel::*call)(const RegionModel::Call&), const char* verb, Word word) {
+    if (!uses_regions_) return;
+    const std::optional<bool> retain = word.b >= 192 ? std::optional{word.b % 2 == 0} : std::nullopt;
+    const std::vector<std::string> tags = RegionModel::tags(word.a);
+    note(verb, " tags ", word.a % 8, retain ? concat(", retain ", *retain) : "");
+    const bool switched = (*regions_.*call)(
+        {.tags = tags, .retain = retain, .capturing = capture_.has_value(), .ceiling = ceiling(), .faulted = [this] { return faulted(); }});
+    note(switched ? "  done" : "  no change");
+    if (!switched) return;
+    ++outcome_.switches;
+    for (auto& [id, pool] : pools_) {
+      for (Graph& graph : pool.graphs) {
+        for (Model::Owned& written : graph.writes) {
+          if (regions_->paused(written.region)) {
+            written.physical.clear();
+          } else if (written.paused()) {
+            written.physical = device_.physical(written.range());
+            require(total_size(written.physical) == written.block.size, "a graph's addresses did not come back");
+          }
+        }
+      }
+    }
+  }
+
+  void op_edit_backup(Word word) {
+    Model::Owned* const owned = block(word.a);
+    if (owned == nullptr || !owned->paused() || capture_) return;
+    note("edit the backup of ", owned->block.address);
+    tolerating_faults([&] { regions_->edit_backup(*owned, Tag{++last_tag_}); });
+  }
+
+  void op_drop_retained(Word /*word*/) {
+    if (!uses_regions_ || capture_) return;
+    note("drop retained backups");
+    regions_->drop_retained();
   }
 
   // Checking
@@ -462,16 +628,25 @@ class Interpreter {
   }
 
   void check() {
+    if (!capture_) janitor::settle();  // Its driver calls belong to this step.
     require_no_violation();
     model_.check(*heap_);
+    if (uses_regions_) {
+      peer_model_.check(*peer_heap_);
+      regions_->check(!capture_ && !may_leak_pins_);
+    }
+    const Stats stats = heap_->stats();
+    require(raw(budget_.taken) == (budgeted_ ? stats.held_bytes.all.current : 0), "the budget is not what is held");
+    require(!budgeted_ || budget_.paused == stats.paused_bytes, "the budget was not told what is paused");
+    require(machine_.failed_calls() != 0 || device_.usage().unmapped_bytes == 0_B, "a page has no address");
     for (const PoolId id : current_pools_) {
       if (id == PoolId{}) continue;
       const Pool& expected = pools_.at(id);
       require(heap_->pool_references(id) == expected.references, "pool_references is wrong");
       require(expected.references == 0 || heap_->pool_blocks(id) == model_.pool_blocks(id), "pool_blocks is wrong");
       for (const Graph& graph : expected.graphs) {
-        for (const auto& [range, physical] : graph.writes) {
-          require(device_.physical(range) == physical, "a graph's memory moved from ", range.start);
+        for (const Model::Owned& written : graph.writes) {
+          require(written.paused() || device_.physical(written.range()) == written.physical, "a graph's memory moved from ", written.block.address);
         }
       }
     }
@@ -487,13 +662,15 @@ class Interpreter {
     void (Interpreter::*operation)(Word);
   };
   static constexpr auto operations = std::to_array<Weighted>({
-      {92, &Interpreter::op_allocate},     {54, &Interpreter::op_free},        {4, &Interpreter::op_free_many},
-      {20, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},  {2, &Interpreter::op_misuse},
+      {74, &Interpreter::op_allocate},     {39, &Interpreter::op_free},        {3, &Interpreter::op_free_many},
+      {18, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},  {2, &Interpreter::op_misuse},
       {8, &Interpreter::op_finish_stream}, {3, &Interpreter::op_finish_all},   {2, &Interpreter::op_replace_transient},
       {3, &Interpreter::op_trim},          {4, &Interpreter::op_limit},        {2, &Interpreter::op_reset},
       {10, &Interpreter::op_acquire_pool}, {9, &Interpreter::op_release_pool}, {2, &Interpreter::op_lend_pool},
-      {8, &Interpreter::op_capture},       {6, &Interpreter::op_end_capture},  {15, &Interpreter::op_replay},
-      {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore},
+      {8, &Interpreter::op_capture},       {6, &Interpreter::op_end_capture},  {12, &Interpreter::op_replay},
+      {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore}, {5, &Interpreter::op_rewrite},
+      {6, &Interpreter::op_pause}, {12, &Interpreter::op_resume}, {4, &Interpreter::op_edit_backup},
+      {1, &Interpreter::op_drop_retained}, {2, &Interpreter::op_block_on_peer}, {2, &Interpreter::op_lease}, {4, &Interpreter::op_end_lease}, {3, &Interpreter::op_budget},
   });
   static constexpr Stream first_transient{1000};
 
@@ -504,19 +681,26 @@ class Interpreter {
   std::uint32_t stream_count_;
   std::size_t most_blocks_;
   bool uses_pools_;
+  bool uses_regions_;
+  bool may_leak_pins_;  // A driver that keeps refusing to unpin leaves no other way.
 
   FakeMachine machine_;
   FakeDevice device_{machine_, 0, can_, total_};
   FakeDevice peer_{machine_, 1, can_, total_};
-  std::unique_ptr<Driver> peer_driver_ = peer_.open_driver();
+  FakeBudget budget_{machine_};
+  Model peer_model_{peer_, can_.alignment};
+  std::optional<Heap> peer_heap_{peer_.open_driver()};
   Model model_{device_, can_.alignment};
   std::optional<Heap> heap_;
+  std::optional<RegionModel> regions_;
 
   std::map<PoolId, Pool> pools_;
   std::array<PoolId, 3> current_pools_{};
   std::optional<OpenCapture> capture_;
   std::optional<Bytes> limit_;
   Stream transient_ = first_transient;
+  std::vector<Lease> leases_;
+  bool budgeted_ = false;
   bool granted_ = false;
   std::uint64_t last_tag_ = 0;
   std::uint64_t first_call_ = 0;
@@ -553,6 +737,10 @@ std::vector<std::uint8_t> random_program(std::uint8_t device_kind, std::uint32_t
   for (std::uint8_t& byte : program) byte = static_cast<std::uint8_t>(random());
   program[0] = device_kind;
   return program;
+}
+
+void choose_regions(std::vector<std::uint8_t>& program, bool use) {
+  program.at(1) = static_cast<std::uint8_t>(use ? program.at(1) | regions_bit : program.at(1) & ~regions_bit);
 }
 
 std::vector<std::uint8_t> shrink(std::vector<std::uint8_t> program, std::optional<Fault> fault) {

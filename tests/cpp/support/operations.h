@@ -26,12 +26,16 @@ struct Outcome {
   std::uint64_t fallible_calls = 0;  // Driver calls in which a fault could fall.
   std::uint64_t allocations = 0;
   std::uint64_t refusals = 0;
+  std::uint64_t switches = 0;  // Pauses and resumes that changed something.
 };
 
 /// Faults stop before the heap is emptied, after which it must hold nothing.
 Outcome run_program(std::span<const std::uint8_t> program, std::optional<Fault> fault = std::nullopt);
 
 std::vector<std::uint8_t> random_program(std::uint8_t device_kind, std::uint32_t seed, std::size_t operations);
+
+/// Makes the program use regions, or leave them alone.
+void choose_regions(std::vector<std::uint8_t>& program, bool use);
 
 /// Cuts operations out of a failing program for as long as it still fails.
 std::vector<std::uint8_t> shrink(std::vector<std::uint8_t> program, std::optional<Fault> fault = std::nullopt);

@@ -13,6 +13,12 @@ namespace pagewell::testing {
 
 constexpr bool overlap(Range a, Range b) { return std::max(a.start, b.start) < std::min(a.end(), b.end()); }
 
+inline Bytes total_size(const std::vector<Range>& ranges) {
+  Bytes sum{};
+  for (const Range range : ranges) sum += range.size;
+  return sum;
+}
+
 template <class Value>
 class RangeMap {
  public:

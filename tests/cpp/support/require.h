@@ -1,6 +1,7 @@
 // Assertions for code that also runs under the fuzzer, where there is no GoogleTest.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 
 #include "base/error.h"
@@ -15,6 +16,17 @@ class Broken : public std::logic_error {
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) throw Broken{concat(parts...)};
+}
+
+/// Empty if the call succeeds.
+template <class Call>
+std::optional<Code> failure_of(const Call& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.code();
+  }
+  return std::nullopt;
 }
 
 }  // namespace pagewell::testing
