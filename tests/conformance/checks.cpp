@@ -10,6 +10,8 @@
 #include "base/error.h"
 #include "conformance.h"
 #include "heap/heap.h"
+#include "region/host_buffer.h"
+#include "region/regions.h"
 
 namespace pagewell::conformance {
 namespace {
@@ -304,6 +306,104 @@ void serves_any_thread(Rig& /*rig*/, DriverPtr& driver) {
   for (auto& thread : threads) thread.get();
 }
 
+/// Host memory as a backup has it.
+struct Staging {
+  explicit Staging(Bytes size) : buffer{size}, range{buffer.part(0_B, size)} { commit_host(range); }
+
+  [[nodiscard]] std::span<std::uint64_t> words() const {
+    return {static_cast<std::uint64_t*>(to_pointer(range.start)), raw(range.size) / sizeof(std::uint64_t)};
+  }
+  [[nodiscard]] bool holds(std::uint8_t value) const {
+    return std::ranges::all_of(words(), [&](std::uint64_t word) { return word == value * 0x0101010101010101U; });
+  }
+
+  HostBuffer buffer;
+  Range range;
+};
+
+void copies_both_ways_in_order(Rig& rig, DriverPtr& driver) {
+  Copier& copier = driver->copier();
+  for (const bool pinned : {false, true}) {
+    const Bench bench{*driver, driver->capabilities().small_page, 3};
+    const Staging first{bench.page_size * 2};
+    const Staging second{bench.page_size * 2};
+    bench.map(0, 0, 3);
+    rig.fill(bench.slots(0, 2), 1);
+    rig.fill(bench.slots(2), 2);
+    if (pinned) copier.pin(first.range);
+    if (pinned) copier.pin(second.range);
+    copier.copy_to_host(first.range.start, bench.slots(0, 2));
+    copier.finish();
+    require(first.holds(1), "a copy to the host may span pages");
+
+    copier.copy_from_host(bench.slots(1, 2), first.range.start);
+    copier.copy_to_host(second.range.start, bench.slots(1, 2));
+    copier.zero(bench.slots(1));
+    copier.finish();
+    require(second.holds(1), "the queue keeps its order");
+    require(rig.holds(bench.slots(1), 0), "a zeroed page is all zeroes");
+    require(rig.holds(bench.slots(0), 1) && rig.holds(bench.slots(2), 1), "zeroing spares its neighbours");
+    if (pinned) copier.unpin(first.range);
+    if (pinned) copier.unpin(second.range);
+    driver->unmap(bench.slots(0, 3));
+    bench.close();
+  }
+}
+
+void fingerprints_match_the_definition(Rig& /*rig*/, DriverPtr& driver) {
+  Copier& copier = driver->copier();
+  require(copier.fingerprint({}, 1).empty(), "no ranges have no fingerprints");
+  std::mt19937_64 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat.
+  for (const Bytes page : {driver->capabilities().small_page, driver->capabilities().large_page}) {
+    const Bench bench{*driver, page, 2};
+    const Staging data{page * 2};
+    bench.map(0, 0, 2);
+    std::ranges::generate(data.words(), std::ref(random));
+    copier.copy_from_host(bench.slots(0, 2), data.range.start);
+    const std::array ranges{bench.slots(1), bench.slots(0, 2), bench.slots(0)};
+    const std::uint64_t seed = random() | 1ULL << 63U;
+    std::vector<Fingerprint> expected;
+    for (const Range range : ranges) {
+      const auto bytes = std::as_bytes(data.words());
+      expected.push_back(
+          fingerprint_of(bytes.subspan(raw(range.start - bench.reservation.start), raw(range.size)), seed));
+    }
+    require(copier.fingerprint(ranges, seed) == expected, "fingerprints are fingerprint_of, after what is queued");
+
+    data.words().back() ^= 1U;
+    copier.copy_from_host(bench.slots(0, 2), data.range.start);
+    const std::vector<Fingerprint> later = copier.fingerprint(ranges, seed);
+    require(later[0] != expected[0] && later[2] == expected[2], "one bit changes the fingerprint of its page alone");
+    driver->unmap(bench.slots(0, 2));
+    bench.close();
+  }
+}
+
+void pauses_and_resumes_regions(Rig& rig, DriverPtr& driver) {
+  const Capabilities can = driver->capabilities();
+  Heap heap{std::move(driver)};
+  Regions regions{[&] { return std::vector{&heap}; }};
+  std::vector<std::pair<Keep, Range>> blocks;
+  for (const Keep keep : {Keep::nothing, Keep::host, Keep::disk}) {
+    const RegionId region = regions.define({.tag = "all", .keep = keep, .retain = true}).id;
+    for (const Bytes size : {can.alignment, can.small_page * 3, can.large_page * 2}) {
+      blocks.emplace_back(keep, Range{heap.allocate({.size = size, .region = region}), size});
+    }
+  }
+  std::vector<std::uint8_t> values(blocks.size());
+  std::uint8_t last_value = 0;
+  for (const std::size_t stride : {1U, 2U}) {
+    for (std::size_t i = 0; i < blocks.size(); i += stride) rig.fill(blocks[i].second, values[i] = ++last_value);
+    regions.pause({});
+    require(heap.stats().held_bytes.all.current == 0, "a pause gives every page back");
+    regions.resume({});
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
+      require(rig.holds(blocks[i].second, blocks[i].first == Keep::nothing ? 0 : values[i]),
+              "a resume brings back the contents, or zeroes");
+    }
+  }
+}
+
 void carries_a_heap(Rig& rig, DriverPtr& driver) {
   const Capabilities can = driver->capabilities();
   const std::array streams{Stream{}, rig.queues_work() ? rig.create_stream() : Stream{}};
@@ -334,6 +434,7 @@ void carries_a_heap(Rig& rig, DriverPtr& driver) {
   require(heap.stats().held_bytes.all.current == 0, "an empty heap holds nothing after a trim");
 }
 
+bool has_contents(const Rig& rig, const Capabilities& /*can*/) { return rig.has_memory(); }
 bool has_streams(const Rig& rig, const Capabilities& /*can*/) { return rig.queues_work(); }
 bool has_aliasing(const Rig& /*rig*/, const Capabilities& can) { return can.aliasing; }
 bool can_run_out(const Rig& rig, const Capabilities& can) { return rig.may_exhaust() && !can.overcommits; }
@@ -357,7 +458,10 @@ std::span<const Check> checks() {
       {"mapping_does_not_wait_for_work", has_streams, mapping_does_not_wait_for_work},
       {"leaves_a_capture_intact", has_streams, leaves_a_capture_intact},
       {"serves_any_thread", nullptr, serves_any_thread},
+      {"copies_both_ways_in_order", has_contents, copies_both_ways_in_order},
+      {"fingerprints_match_the_definition", has_contents, fingerprints_match_the_definition},
       {"carries_a_heap", nullptr, carries_a_heap},
+      {"pauses_and_resumes_regions", has_contents, pauses_and_resumes_regions},
   });
   return all;
 }

@@ -35,10 +35,10 @@ class FakeRig final : public Rig {
   [[nodiscard]] bool queues_work() const override { return true; }
 
   void fill(Range range, std::uint8_t value) override {
-    device_.write({}, range, Tag{value});
+    device_.write({}, range, tag_of(value));
     machine_.synchronize({});
   }
-  bool holds(Range range, std::uint8_t value) override { return device_.holds(range, Tag{value}); }
+  bool holds(Range range, std::uint8_t value) override { return device_.holds(range, tag_of(value)); }
 
   Stream create_stream() override { return Stream{++streams_}; }
   void destroy_stream(Stream stream) override { machine_.destroy({0, stream}); }
@@ -47,6 +47,8 @@ class FakeRig final : public Rig {
   void end_capture(Stream stream) override { machine_.end_capture({0, stream}); }
 
  private:
+  static Tag tag_of(std::uint8_t value) { return Tag{value * 0x0101010101010101U}; }
+
   FakeMachine machine_;
   FakeDevice device_;
   std::uintptr_t streams_ = 0;
@@ -65,15 +67,15 @@ std::size_t conform(const MakeRig& make_rig) {
 }
 
 TEST(Conformance, Fake) {
-  EXPECT_EQ(conform([] { return std::make_unique<FakeRig>(tiny_capabilities); }), conformance::checks().size());
+  EXPECT_EQ(conform([] { return std::make_unique<FakeRig>(pausable_capabilities); }), conformance::checks().size());
 }
 
 TEST(Conformance, FakeWithoutAliasing) {
-  EXPECT_EQ(conform([] { return std::make_unique<FakeRig>(without_aliasing(tiny_capabilities)); }),
+  EXPECT_EQ(conform([] { return std::make_unique<FakeRig>(without_aliasing(pausable_capabilities)); }),
             conformance::checks().size() - 1);
 }
 
-TEST(Conformance, Host) { EXPECT_GE(conform(conformance::host_rig), 10U); }
+TEST(Conformance, Host) { EXPECT_GE(conform(conformance::host_rig), 13U); }
 
 TEST(Conformance, Simulated) {
   EXPECT_GE(conform([] { return std::make_unique<SimulatedRig>(); }), 12U);

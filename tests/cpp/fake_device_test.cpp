@@ -2,6 +2,7 @@
 #include "support/fake_device.h"
 
 #include <array>
+#include <vector>
 
 #include "support/testbed.h"
 
@@ -155,6 +156,46 @@ TEST_F(Fake, CatchesBreachesOfTheContract) {
   expect_violation("unknown page", [&] { driver->release(spare[0]); });
   driver->destroy_event(event);
   expect_violation("unknown event", [&] { driver->finished(event); });
+}
+
+TEST_F(Fake, CopiesHappenOnlyAtTheFinish) {
+  std::vector<Tag> host(raw(page) / sizeof(Tag), Tag{7});
+  device.write(a, slot(0), Tag{1});
+  machine.synchronize(a);
+  driver->copier().copy_from_host(slot(0), to_address(host.data()));
+  EXPECT_TRUE(device.holds(slot(0), Tag{1}));
+  expect_violation("unfinished copy", [&] { driver->unmap(slot(0)); });
+  expect_violation("unfinished copy", [&] { device.read(a, slot(0), Tag{1}); });
+  driver->copier().finish();
+  EXPECT_TRUE(device.holds(slot(0), Tag{7}));
+}
+
+TEST_F(Fake, CatchesCopiesUnderWorkOrOutsideMappings) {
+  Copier& copier = driver->copier();
+  std::vector<char> host(raw(page));
+  device.write(a, slot(0), Tag{1});
+  expect_violation("unfinished work", [&] { copier.copy_to_host(to_address(host.data()), slot(0)); });
+  expect_violation("unfinished work", [&] { copier.fingerprint(std::array{slot(0)}, 0); });
+  machine.synchronize(a);
+  device.read(b, slot(0), Tag{1});
+  expect_violation("unfinished work", [&] { copier.zero(slot(0)); });
+  expect_violation("whole, adjacent", [&] { copier.zero(slot(1)); });
+  expect_violation("whole, adjacent", [&] { copier.zero({base, page / 2}); });
+}
+
+TEST_F(Fake, CatchesMisusedPins) {
+  Copier& copier = driver->copier();
+  std::vector<Tag> host(raw(page * 3) / sizeof(Tag));
+  const Range pinned{to_address(host.data()), page * 2};
+  copier.pin(pinned);
+  expect_violation("pinned at", [&] { copier.pin({pinned.start + page, page * 2}); });
+  expect_violation("straddles", [&] { copier.copy_to_host(pinned.start + page + 8_B, slot(0)); });
+  expect_violation("exactly one", [&] { copier.unpin({pinned.start, page}); });
+  copier.copy_to_host(pinned.start, slot(0));
+  expect_violation("unfinished copy", [&] { copier.unpin(pinned); });
+  copier.finish();
+  machine.begin_capture(a, Capture::unannounced);
+  expect_violation("capture", [&] { copier.unpin(pinned); });
 }
 
 TEST_F(Fake, RunsOutOfMemory) {

@@ -1,7 +1,6 @@
 // The process's heaps, and what a fork does to them.
 #include "heap/registry.h"
 
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,29 +9,13 @@
 #include <span>
 #include <thread>
 
+#include "support/child.h"
 #include "support/testbed.h"
 
 namespace pagewell::testing {
 namespace {
 
 constexpr Device host{};
-
-/// Starts a child that exits with zero if `body` returns true. One that hangs is killed.
-template <class Body>
-pid_t start_child(const Body& body) {
-  const pid_t child = fork();
-  if (child != 0) return child;
-  alarm(20);
-  bool passed = false;
-  attempt([&] { passed = body(); });
-  _exit(passed ? 0 : 1);
-}
-
-int status_of(pid_t child) {
-  int status = -1;
-  if (child > 0) waitpid(child, &status, 0);
-  return status;
-}
 
 std::span<char> filled(Bytes size, char value) {
   const std::span bytes{static_cast<char*>(to_pointer(open_heap(host).allocate({.size = size}))), raw(size)};

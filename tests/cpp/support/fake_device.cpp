@@ -318,7 +318,7 @@ FakeDevice::Usage FakeDevice::usage() const {
   Bytes unmapped{};
   for (const auto& [handle, page] : pages_) unmapped += page.mappings == 0 ? page.physical.size : 0_B;
   return {.page_bytes = page_bytes_,
-.unmapped_bytes = unmapped,
+          .unmapped_bytes = unmapped,
           .source_bytes = source_bytes_,
           .pieces = pages_.size() + source_segments_,
           .mappings = mappings_.size() - source_segments_,

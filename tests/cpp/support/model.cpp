@@ -203,7 +203,8 @@ void Model::check_memory(const Stats& stats, const std::vector<Segment>& segment
   require(shown + usage.unmapped_bytes == held, "the segments sum to ", shown, " but ", held, " is held");
   require(stats.pinned_bytes <= in_pools, "pinned_bytes is more than the pools' segments");
   require(stats.idle_bytes + stats.pinned_bytes <= held, "idle and pinned bytes are more than is held");
-  require(stats.idle_bytes + excess(Bytes{stats.live_rounded_bytes.all.current}, stats.paused_bytes) <= held, "idle pages have live bytes in them");
+  require(stats.idle_bytes + excess(Bytes{stats.live_rounded_bytes.all.current}, stats.paused_bytes) <= held,
+          "idle pages have live bytes in them");
 }
 
 }  // namespace pagewell::testing

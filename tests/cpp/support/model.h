@@ -19,7 +19,7 @@ class Model final : public Observer {
     Block block;
     RegionId region{};
     std::vector<Range> physical;  // None while it is paused.
-    std::optional<Tag> tag;  // Empty until it is written.
+    std::optional<Tag> tag;       // Empty until it is written.
     Clock written;
     bool shared = false;  // Another stream is recorded on it.
     int leases = 0;

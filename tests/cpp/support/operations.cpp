@@ -66,14 +66,15 @@ class Interpreter {
         stream_count_{std::array{1U, 2U, 2U, 3U, 4U, 4U, 8U, 24U}.at(header.b % 8U)},
         most_blocks_{4U + (header.c % 48U)},
         uses_pools_{header.c % 4 != 0},
- uses_regions_{(header.a & regions_bit) != 0},
- may_leak_pins_{fault && fault->lasting} {
+        uses_regions_{(header.a & regions_bit) != 0},
+        may_leak_pins_{fault && fault->lasting} {
     heap_.emplace(device_.open_driver());
     heap_->observe(&model_);
     peer_heap_->observe(&peer_model_);
     // Copying a real device's pages would take all the time.
     const Keep most = can_.large_page > 1_MiB ? Keep::nothing : header.b >= 192 ? Keep::disk : Keep::host;
-    regions_.emplace(std::vector<RegionModel::Side>{{&*heap_, &model_, &device_}, {&*peer_heap_, &peer_model_, &peer_}}, most);
+    regions_.emplace(std::vector<RegionModel::Side>{{&*heap_, &model_, &device_}, {&*peer_heap_, &peer_model_, &peer_}},
+                     most);
     first_call_ = machine_.calls();
     if (fault) fault->call += first_call_;
     machine_.inject(fault);
@@ -132,7 +133,7 @@ class Interpreter {
     peer_heap_.reset();
     require_no_violation();
     require(budget_.taken == 0_B, "the heap kept some of its budget");
-    for (const FakeDevice::Usage usage : {device_.usage(), peer_.usage()}) {
+    for (const FakeDevice::Usage& usage : {device_.usage(), peer_.usage()}) {
       require(usage == FakeDevice::Usage{.pins = may_leak_pins_ ? usage.pins : 0}, "the heap leaked");
     }
   }
@@ -207,10 +208,13 @@ class Interpreter {
   }
 
   void allocate(const Request& request) {
-    note("allocate ", raw(request.size), " on stream ", raw(request.stream.handle), " in pool ", request.pool.second, " in region ", raw(request.region));
+    note("allocate ", raw(request.size), " on stream ", raw(request.stream.handle), " in pool ", request.pool.second,
+         " in region ", raw(request.region));
     const bool own_source = request.pool != PoolId{} && pools_.at(request.pool).has_source;
     const RegionId region = own_source ? RegionId{} : request.region;
     const Stats before = heap_->stats();
+    const Bytes from_sources = device_.usage().source_bytes;
+    const bool overdrawn = budget_.taken + budget_.neighbour > budget_.cap;
     Address address{};
     try {
       address = heap_->allocate(request);
@@ -218,7 +222,13 @@ class Interpreter {
       note("  refused");
       ++outcome_.refusals;
       if (error.code() == Code::wrong_state && regions_->paused(region)) return;
-      if (!faulted()) check_refusal(request.size, own_source, error, before);
+      if (faulted()) return;
+      // Only trying shows whether it helps to return what released pools left, or to pay off a budget.
+      const bool tried = overdrawn || device_.usage().source_bytes < from_sources;
+      const std::uint64_t held = heap_->stats().held_bytes.all.current;
+      require(tried ? held <= before.held_bytes.all.current : held == before.held_bytes.all.current,
+              "a refusal changed the held bytes");
+      check_refusal(request.size, own_source, error, before);
       return;
     }
     note("  at ", address);
@@ -242,13 +252,11 @@ class Interpreter {
   void check_refusal(Bytes size, bool own_source, const Error& error, const Stats& before) {
     require(error.code() == Code::out_of_memory, "allocate failed: ", error.what());
     const Stats after = heap_->stats();
-    require(after.held_bytes.all.current == before.held_bytes.all.current, "a refusal changed the held bytes");
     require(after.failures == before.failures + 1, "a refusal was not counted");
     // However blocks are placed, each can keep at most two pages beyond its own size from being idle.
     const Bytes worst = Bytes{after.live_rounded_bytes.all.current} + after.pinned_bytes + std::min(size, total_) +
                         can_.large_page * (2 * (after.live_blocks.all.current + 1));
-    require(capture_ || own_source || worst > ceiling(),
-            "refused with room to spare: ", error.what());
+    require(capture_ || own_source || worst > ceiling(), "refused with room to spare: ", error.what());
   }
 
   void write(Model::Owned& owned, Stream handle) {
@@ -289,7 +297,8 @@ class Interpreter {
     const Model::Owned owned = model_.owned().at(address);
     model_.remove(address);
     require(heap_->free(address) == owned.block.size, "free gave the wrong size");
-    require(owned.shared || owned.leases != 0 || !model_.is_live(address), "the free of a block on one stream did not complete at once");
+    require(owned.shared || owned.leases != 0 || !model_.is_live(address),
+            "the free of a block on one stream did not complete at once");
     require(heap_->free(address) == 0_B && !heap_->find(address), "a freed block is still owned");
   }
 
@@ -538,7 +547,7 @@ class Interpreter {
     std::vector<Address> freed;
     const auto restore = [&] { freed = heap_->restore_pool(id, blocks); };
     if (std::ranges::any_of(blocks, [&](const Block& block) { return regions_->paused(region_of(block)); }) ||
- model_.any_leased([&](const Model::Owned& leased) { return leased.block.pool == id; })) {
+        model_.any_leased([&](const Model::Owned& leased) { return leased.block.pool == id; })) {
       require(failure_of(restore) == Code::wrong_state, "a restore over paused or leased blocks was not refused");
       return;
     }
@@ -581,7 +590,9 @@ class Interpreter {
     const std::vector<std::string> tags = RegionModel::tags(word.a);
     note(verb, " tags ", word.a % 8, retain ? concat(", retain ", *retain) : "");
     const bool switched = (*regions_.*call)(
-        {.tags = tags, .retain = retain, .capturing = capture_.has_value(), .ceiling = ceiling(), .faulted = [this] { return faulted(); }});
+        {.tags = tags, .retain = retain, .capturing = capture_.has_value(), .ceiling = ceiling(), .faulted = [this] {
+           return faulted();
+         }});
     note(switched ? "  done" : "  no change");
     if (!switched) return;
     ++outcome_.switches;
@@ -646,7 +657,8 @@ class Interpreter {
       require(expected.references == 0 || heap_->pool_blocks(id) == model_.pool_blocks(id), "pool_blocks is wrong");
       for (const Graph& graph : expected.graphs) {
         for (const Model::Owned& written : graph.writes) {
-          require(written.paused() || device_.physical(written.range()) == written.physical, "a graph's memory moved from ", written.block.address);
+          require(written.paused() || device_.physical(written.range()) == written.physical,
+                  "a graph's memory moved from ", written.block.address);
         }
       }
     }
@@ -662,15 +674,16 @@ class Interpreter {
     void (Interpreter::*operation)(Word);
   };
   static constexpr auto operations = std::to_array<Weighted>({
-      {74, &Interpreter::op_allocate},     {39, &Interpreter::op_free},        {3, &Interpreter::op_free_many},
-      {18, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},  {2, &Interpreter::op_misuse},
-      {8, &Interpreter::op_finish_stream}, {3, &Interpreter::op_finish_all},   {2, &Interpreter::op_replace_transient},
-      {3, &Interpreter::op_trim},          {4, &Interpreter::op_limit},        {2, &Interpreter::op_reset},
-      {10, &Interpreter::op_acquire_pool}, {9, &Interpreter::op_release_pool}, {2, &Interpreter::op_lend_pool},
-      {8, &Interpreter::op_capture},       {6, &Interpreter::op_end_capture},  {12, &Interpreter::op_replay},
-      {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore}, {5, &Interpreter::op_rewrite},
-      {6, &Interpreter::op_pause}, {12, &Interpreter::op_resume}, {4, &Interpreter::op_edit_backup},
-      {1, &Interpreter::op_drop_retained}, {2, &Interpreter::op_block_on_peer}, {2, &Interpreter::op_lease}, {4, &Interpreter::op_end_lease}, {3, &Interpreter::op_budget},
+      {74, &Interpreter::op_allocate},     {39, &Interpreter::op_free},         {3, &Interpreter::op_free_many},
+      {18, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},   {2, &Interpreter::op_misuse},
+      {8, &Interpreter::op_finish_stream}, {3, &Interpreter::op_finish_all},    {2, &Interpreter::op_replace_transient},
+      {3, &Interpreter::op_trim},          {4, &Interpreter::op_limit},         {2, &Interpreter::op_reset},
+      {10, &Interpreter::op_acquire_pool}, {9, &Interpreter::op_release_pool},  {2, &Interpreter::op_lend_pool},
+      {8, &Interpreter::op_capture},       {6, &Interpreter::op_end_capture},   {12, &Interpreter::op_replay},
+      {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore},       {5, &Interpreter::op_rewrite},
+      {6, &Interpreter::op_pause},         {12, &Interpreter::op_resume},       {4, &Interpreter::op_edit_backup},
+      {1, &Interpreter::op_drop_retained}, {2, &Interpreter::op_block_on_peer}, {2, &Interpreter::op_lease},
+      {4, &Interpreter::op_end_lease},     {3, &Interpreter::op_budget},
   });
   static constexpr Stream first_transient{1000};
 

@@ -55,7 +55,8 @@ bool RegionModel::pause(const Call& call) {
   }
   const bool leased = sides_.front().model->any_leased(
       [&](const Model::Owned& owned) { return std::ranges::count(regions, owned.region, &Region::id) != 0; });
-  require(leased == failure.has_value() || (failure && call.faulted()), leased ? "paused under a lease" : "pause failed");
+  require(leased == failure.has_value() || (failure && call.faulted()),
+          leased ? "paused under a lease" : "pause failed");
   if (failure) return false;
 
   for (const Region* region : regions) {

@@ -24,7 +24,7 @@ class RegionModel {
     std::span<const std::string> tags;
     std::optional<bool> retain;
     bool capturing = false;
-    Bytes ceiling{};  // The most that the first heap could hold.
+    Bytes ceiling{};                // The most that the first heap could hold.
     std::function<bool()> faulted;  // Whether a driver call has been failed during this one.
   };
 

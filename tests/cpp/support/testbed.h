@@ -32,7 +32,7 @@ class Testbed {
     EXPECT_NO_THROW(heap->check());
     heap.reset();
     EXPECT_THAT(machine.violations(), ::testing::IsEmpty());
-    EXPECT_TRUE(device.usage() == FakeDevice::Usage{});
+    EXPECT_TRUE(device.usage() == FakeDevice::Usage{.pins = leaked_pins});
   }
 
   /// A block with unfinished work that fills it with `tag`.
@@ -57,6 +57,7 @@ class Testbed {
   FakeMachine machine;
   FakeDevice device;
   std::optional<Heap> heap;
+  std::size_t leaked_pins = 0;  // Expected at the end.
 };
 
 }  // namespace pagewell::testing
