@@ -1,5 +1,6 @@
 // How much the heap holds, and how soon a loop stops calling the driver, with CUDA's page sizes.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <random>
@@ -98,7 +99,9 @@ INSTANTIATE_TEST_SUITE_P(Heap, Compactness, ::testing::Bool(),
 
 TEST(WarmLoop, AFixedSequenceSoonNeedsNoDriverCall) {
   constexpr int most_passes = 8;
-  for (std::uint32_t seed = 0; seed < 12; ++seed) {
+  constexpr std::array sizes{std::pair{64_KiB, 512_MiB}, std::pair{512_B, 1_MiB}, std::pair{512_B, 64_MiB}};
+  for (std::uint32_t seed = 0; seed < 36; ++seed) {
+    const auto [least, most] = sizes.at(seed / 12);
     Testbed bed{cuda_capabilities, 80_GiB};
     std::vector<std::uint64_t> calls;
     for (int pass = 0; pass < most_passes + 2; ++pass) {
@@ -108,7 +111,7 @@ TEST(WarmLoop, AFixedSequenceSoonNeedsNoDriverCall) {
       for (int step = 0; step < 120; ++step) {
         Address& block = blocks[random() % blocks.size()];
         bed.heap->free(block);
-        block = bed.written(log_uniform(random, 64_KiB, 512_MiB)).start;
+        block = bed.written(log_uniform(random, least, most)).start;
       }
       for (const Address block : blocks) bed.heap->free(block);
       calls.push_back(bed.heap->stats().driver_calls - before);

@@ -6,8 +6,7 @@
 
 #include "region/current.h"
 #include "region/janitor.h"
-#include "region/regions.h"
-#include "support/testbed.h"
+#include "support/region_bed.h"
 
 namespace pagewell::testing {
 namespace {
@@ -17,25 +16,6 @@ using Tags = std::vector<std::string>;
 constexpr Bytes small_page = pausable_capabilities.small_page;
 constexpr Bytes page = pausable_capabilities.large_page;
 constexpr PoolId pool{0, 1};
-
-/// Regions over a testbed's heap and a second device's.
-struct RegionBed : Testbed {
-  explicit RegionBed(Capabilities capabilities = pausable_capabilities, Bytes total = page * 64)
-      : Testbed{capabilities, total}, second_device{machine, 1, capabilities, total} {}
-
-  Range in(const RegionSettings& settings, Bytes size, Tag tag, Stream stream = {}, PoolId from = {}) {
-    const Request request{.size = size, .stream = {stream}, .pool = from, .region = regions.define(settings).id};
-    const Range block{heap->allocate(request), size};
-    device.write({0, stream}, block, tag);
-    return block;
-  }
-
-  TagStats of(const std::string& tag) { return regions.stats(&*heap).at(tag); }
-
-  FakeDevice second_device;
-  Heap second{second_device.open_driver()};
-  Regions regions{[this] { return std::vector{&*heap, &second}; }};
-};
 
 class EachKeep : public ::testing::TestWithParam<Keep> {
  protected:

@@ -66,17 +66,8 @@ class FakeDevice::FakeDriver final : public Driver {
     device_.reservations_.erase(found);
   }
 
-  PageHandle create(Bytes size) override {
-    const std::scoped_lock lock{machine_.mutex_};
-    machine_.require(size == capabilities().small_page || size == capabilities().large_page,
-                     "create: not a page size: ", size);
-    machine_.count_call(true);
-    if (!device_.has_room(size)) throw Error{Code::out_of_memory, name(), " is full"};
-    const PageHandle page{device_.next_handle_++};
-    device_.pages_.emplace(page, Page{.physical = device_.take_physical(size)});
-    device_.page_bytes_ += size;
-    return page;
-  }
+  PageHandle create(Bytes size) override { return create_page(size, false); }
+  PageHandle create_on_host(Bytes size) override { return create_page(size, true); }
 
   void release(PageHandle handle) override {
     const std::scoped_lock lock{machine_.mutex_};
@@ -84,7 +75,7 @@ class FakeDevice::FakeDriver final : public Driver {
     machine_.require(released.mappings == 0, "release: the page is still mapped");
     machine_.count_call(false);
     device_.uses_.erase(released.physical);
-    device_.page_bytes_ -= released.physical.size;
+    if (!released.on_host) device_.page_bytes_ -= released.physical.size;
     device_.pages_.erase(handle);
   }
 
@@ -191,6 +182,19 @@ class FakeDevice::FakeDriver final : public Driver {
   }
 
  private:
+  PageHandle create_page(Bytes size, bool on_host) {
+    const std::scoped_lock lock{machine_.mutex_};
+    machine_.require(size == capabilities().small_page || size == capabilities().large_page,
+                     "create: not a page size: ", size);
+    machine_.require(!on_host || capabilities().host_pages, "create: the device has no host pages");
+    machine_.count_call(true);
+    if (!on_host && !device_.has_room(size)) throw Error{Code::out_of_memory, name(), " is full"};
+    const PageHandle page{device_.next_handle_++};
+    device_.pages_.emplace(page, Page{.physical = device_.take_physical(size), .on_host = on_host});
+    if (!on_host) device_.page_bytes_ += size;
+    return page;
+  }
+
   Page& page(PageHandle handle) {
     machine_.require(device_.pages_.contains(handle), "unknown page ", raw(handle));
     return device_.pages_.at(handle);
@@ -315,17 +319,35 @@ void FakeDevice::finish_all() {
 
 FakeDevice::Usage FakeDevice::usage() const {
   const std::scoped_lock lock{machine_.mutex_};
-  Bytes unmapped{};
-  for (const auto& [handle, page] : pages_) unmapped += page.mappings == 0 ? page.physical.size : 0_B;
-  return {.page_bytes = page_bytes_,
-          .unmapped_bytes = unmapped,
-          .source_bytes = source_bytes_,
-          .pieces = pages_.size() + source_segments_,
-          .mappings = mappings_.size() - source_segments_,
-          .reservations = reservations_.size(),
-          .events = events_.size(),
-          .pins = pins_.size(),
-          .queued_copies = copies_.size()};
+  Usage usage{.page_bytes = page_bytes_,
+              .source_bytes = source_bytes_,
+              .pieces = source_segments_,
+              .mappings = mappings_.size() - source_segments_,
+              .reservations = reservations_.size(),
+              .events = events_.size(),
+              .pins = pins_.size(),
+              .queued_copies = copies_.size()};
+  for (const auto& [handle, page] : pages_) {
+    if (page.on_host) {
+      usage.host_bytes += page.physical.size;
+      if (page.mappings != 0) usage.mapped_host_bytes += page.physical.size;
+    } else {
+      ++usage.pieces;
+      if (page.mappings == 0) usage.unmapped_bytes += page.physical.size;
+    }
+  }
+  return usage;
+}
+
+Bytes FakeDevice::on_host(Range range) const {
+  const std::scoped_lock lock{machine_.mutex_};
+  Bytes sum{};
+  Address next = range.start;
+  for (const Range bytes : translate(range)) {
+    const PageHandle page = at_or_before(mappings_, std::exchange(next, next + bytes.size))->second.page;
+    if (page != PageHandle{} && pages_.at(page).on_host) sum += bytes.size;
+  }
+  return sum;
 }
 
 Bytes FakeDevice::copied_out() const {

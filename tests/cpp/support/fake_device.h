@@ -33,6 +33,7 @@ inline constexpr Capabilities pausable_capabilities = [] {
   Capabilities capabilities = tiny_capabilities;
   capabilities.small_page = 4_KiB;
   capabilities.large_page = 16_KiB;
+  capabilities.host_pages = true;
   return capabilities;
 }();
 
@@ -47,6 +48,8 @@ class FakeDevice {
   struct Usage {
     Bytes page_bytes{};
     Bytes unmapped_bytes{};  // The pages among them that have no mapping.
+    Bytes host_bytes{};      // Pages in host memory, which nothing else here counts.
+    Bytes mapped_host_bytes{};
     Bytes source_bytes{};
     std::size_t pieces = 0;  // Pages, and segments from sources.
     std::size_t mappings = 0;
@@ -73,6 +76,8 @@ class FakeDevice {
   [[nodiscard]] bool holds(Range range, Tag tag) const;
   /// The physical bytes behind `range`, as far as it is mapped.
   [[nodiscard]] std::vector<Range> physical(Range range) const;
+  /// How much of `range` is in pages on the host.
+  [[nodiscard]] Bytes on_host(Range range) const;
   /// The page of each mapping in `range`. Segments from a source have none.
   [[nodiscard]] std::vector<PageHandle> pages_under(Range range) const;
 
@@ -90,6 +95,7 @@ class FakeDevice {
 
   struct Page {
     Range physical;
+    bool on_host = false;
     int mappings = 0;
   };
   struct Mapping {

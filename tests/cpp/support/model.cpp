@@ -46,6 +46,8 @@ void Model::count_live(Range requested, PoolId pool, bool begins) {
 void Model::claim_memory(Owned& owned) {
   const Address address = owned.block.address;
   owned.physical = device_.physical(owned.range());
+  owned.spilled = device_.on_host(owned.range()) != 0_B;
+  require(!owned.spilled || owned.block.pool == PoolId{}, "a pool's block spilled at ", address);
   for (const Range bytes : owned.physical) {
     require(!physical_.touches(bytes), "the block at ", address, " shares physical bytes with a live one");
     physical_.assign(bytes, address);
@@ -94,6 +96,16 @@ void Model::end_lease(Address address) {
 bool Model::any_leased(const std::function<bool(const Owned&)>& matches) const {
   const auto leased = [&](const auto& entry) { return entry.second.leases != 0 && matches(entry.second); };
   return std::ranges::any_of(owned_, leased) || std::ranges::any_of(freed_but_leased_, leased);
+}
+
+void Model::unspill() {
+  std::vector<Owned*> spilled;
+  for (auto& [address, owned] : owned_) {
+    if (!owned.spilled || owned.paused()) continue;
+    for (const Range bytes : owned.physical) physical_.erase(bytes);
+    spilled.push_back(&owned);
+  }
+  for (Owned* owned : spilled) claim_memory(*owned);
 }
 
 void Model::pause(RegionId region) {
@@ -189,6 +201,7 @@ void Model::check_memory(const Stats& stats, const std::vector<Segment>& segment
   const Bytes held{stats.held_bytes.all.current};
   require(held == usage.page_bytes + usage.source_bytes, "held_bytes is ", held, " but the device has given ",
           usage.page_bytes + usage.source_bytes);
+  require(stats.host_held_bytes == usage.host_bytes, "host_held_bytes is wrong");
   require(stats.held_pieces.all.current == usage.pieces, "held_pieces is wrong");
   require(stats.held_bytes.small.current + stats.held_bytes.large.current == raw(held), "held_bytes is split wrongly");
   require(raw(held) <= stats.held_bytes.all.peak && Bytes{stats.held_bytes.all.peak} <= stats.highest_held_bytes,
@@ -200,10 +213,12 @@ void Model::check_memory(const Stats& stats, const std::vector<Segment>& segment
     shown += segment.range.size;
     if (segment.pool != PoolId{}) in_pools += segment.range.size;
   }
-  require(shown + usage.unmapped_bytes == held, "the segments sum to ", shown, " but ", held, " is held");
+  require(shown + usage.unmapped_bytes == held + usage.mapped_host_bytes, "the segments sum to ", shown, " but ", held,
+          " is held");
   require(stats.pinned_bytes <= in_pools, "pinned_bytes is more than the pools' segments");
   require(stats.idle_bytes + stats.pinned_bytes <= held, "idle and pinned bytes are more than is held");
-  require(stats.idle_bytes + excess(Bytes{stats.live_rounded_bytes.all.current}, stats.paused_bytes) <= held,
+  require(stats.idle_bytes + excess(Bytes{stats.live_rounded_bytes.all.current}, stats.paused_bytes) <=
+              held + Bytes{stats.spilled_bytes.current},
           "idle pages have live bytes in them");
 }
 

@@ -22,6 +22,7 @@ class Model final : public Observer {
     std::optional<Tag> tag;       // Empty until it is written.
     Clock written;
     bool shared = false;  // Another stream is recorded on it.
+    bool spilled = false;
     int leases = 0;
 
     [[nodiscard]] Range range() const { return {block.address, block.size}; }
@@ -36,6 +37,8 @@ class Model final : public Observer {
   Owned& add(const Block& block, RegionId region);
   void remove(Address address);
   void end_lease(Address address);
+  /// Spilled blocks, and no others, may have moved to other pages.
+  void unspill();
   void pause(RegionId region);
   /// Without `kept`, the region's blocks must be zeroes.
   void resume(RegionId region, bool kept);

@@ -9,6 +9,7 @@
 #include "driver/drivers.h"
 #include "heap/heap.h"
 #include "region/janitor.h"
+#include "region/spill.h"
 #include "support/fake_budget.h"
 #include "support/fake_device.h"
 #include "support/model.h"
@@ -27,33 +28,6 @@ struct Word {
   std::uint8_t c;
 };
 
-Capabilities capabilities_for(std::uint8_t byte) {
-  Capabilities can = pausable_capabilities;
-  switch (byte % device_kinds) {
-    case 0:
-      return can;
-    case 1:
-      return without_aliasing(can);
-    case 2:
-      return cuda_capabilities;
-    case 3:
-      can.largest_reservation = can.large_page * 16;
-      return can;
-    case 4:
-      can.largest_reservation = can.large_page * 16;
-      return without_aliasing(can);
-    case 5:
-      can.small_page = can.large_page;
-      return can;
-    case 6:
-      return without_aliasing(cuda_capabilities);
-    default:  // Like the host.
-      can.asynchronous = false;
-      can.overcommits = true;
-      return without_aliasing(can);
-  }
-}
-
 /// The program keeps the rules that PyTorch's users must: it records the streams that it shares a block with, and it
 /// orders the graphs of a pool among themselves and with other uses of that pool. All other order is the heap's job.
 class Interpreter {
@@ -67,7 +41,7 @@ class Interpreter {
         most_blocks_{4U + (header.c % 48U)},
         uses_pools_{header.c % 4 != 0},
         uses_regions_{(header.a & regions_bit) != 0},
-        may_leak_pins_{fault && fault->lasting} {
+        lasting_fault_{fault && fault->lasting} {
     heap_.emplace(device_.open_driver());
     heap_->observe(&model_);
     peer_heap_->observe(&peer_model_);
@@ -134,7 +108,7 @@ class Interpreter {
     require_no_violation();
     require(budget_.taken == 0_B, "the heap kept some of its budget");
     for (const FakeDevice::Usage& usage : {device_.usage(), peer_.usage()}) {
-      require(usage == FakeDevice::Usage{.pins = may_leak_pins_ ? usage.pins : 0}, "the heap leaked");
+      require(usage == FakeDevice::Usage{.pins = lasting_fault_ ? usage.pins : 0}, "the heap leaked");
     }
   }
 
@@ -235,6 +209,7 @@ class Interpreter {
     ++outcome_.allocations;
     require(!regions_->paused(region), "a paused region gave a block");
     const Bytes held{heap_->stats().held_bytes.all.current};
+    require(heap_->stats().host_held_bytes <= std::max(spill_limit_, before.host_held_bytes), "it spilled too much");
     require(!limit_ || held <= std::max(*limit_, Bytes{before.held_bytes.all.current}), "the heap grew past its limit");
 
     Block block{address, {}, request.size, request.stream.handle, request.pool};
@@ -242,6 +217,7 @@ class Interpreter {
     if (request.pool == PoolId{} && found != PoolId{} && pools_.at(found).lent) block.pool = found;
     block.size = model_.rounded({address, request.size}, block.pool);
     Model::Owned& owned = model_.add(block, region);
+    outcome_.spills += owned.spilled ? 1 : 0;
     if (capturing(block.stream)) {
       capture_->graph.writes.push_back(owned);
     } else {
@@ -345,7 +321,8 @@ class Interpreter {
     std::optional<Lease> lease;
     const Address inside = owned->block.address + owned->block.size * word.b / 256;
     const auto failure = failure_of([&] { lease = heap_->lease(inside, "a reader"); });
-    require(owned->paused() ? failure == Code::wrong_state : lease.has_value(), "lease gave the wrong answer");
+    require(owned->paused() || owned->spilled ? failure == Code::wrong_state : lease.has_value(),
+            "lease gave the wrong answer");
     if (!lease) return;
     require(lease->block == owned->block && lease->region == owned->region, "a lease names the wrong block");
     require(lease->range.contains(owned->block.address) && owned->range().end() <= lease->range.end(),
@@ -427,7 +404,31 @@ class Interpreter {
 
   /// The most that the heap could hold.
   [[nodiscard]] Bytes ceiling() const {
-    return std::min({total_, limit_.value_or(total_), budgeted_ ? budget_.cap : total_});
+    const Bytes device = spill_limit_ == 0_B ? total_ : total_ - can_.large_page * 12;
+    return std::min({device, limit_.value_or(total_), budgeted_ ? budget_.cap : total_});
+  }
+
+  void op_spill_limit(Word word) {
+    const Bytes limit = word.a % 4 == 0 ? 0_B : can_.large_page * word.b / 4;
+    note("spill limit ", raw(limit));
+    const auto failure = failure_of([&] { heap_->set_spill_limit(limit); });
+    require(can_.host_pages || limit == 0_B ? !failure : failure == Code::unavailable, "the spill limit was refused");
+    if (!failure) spill_limit_ = limit;
+  }
+
+  void op_unspill(Word word) {
+    if (word.a % 4 == 0) {
+      note("release host pages");
+      tolerating_faults([&] { heap_->release_host_pages(); });
+      const Stats stats = heap_->stats();
+      require(capture_ || faulted() || raw(stats.host_held_bytes) == stats.spilled_bytes.current, "host pages stayed");
+    } else if (capture_) {
+      require(failure_of([&] { unspill(*heap_); }) == Code::wrong_state, "unspill ran during a capture");
+    } else if (!lasting_fault_) {
+      note("unspill");
+      tolerating_faults([&] { unspill(*heap_); });
+      model_.unspill();
+    }
   }
 
   void op_reset(Word word) {
@@ -644,7 +645,7 @@ class Interpreter {
     model_.check(*heap_);
     if (uses_regions_) {
       peer_model_.check(*peer_heap_);
-      regions_->check(!capture_ && !may_leak_pins_);
+      regions_->check(!capture_ && !lasting_fault_);
     }
     const Stats stats = heap_->stats();
     require(raw(budget_.taken) == (budgeted_ ? stats.held_bytes.all.current : 0), "the budget is not what is held");
@@ -674,7 +675,7 @@ class Interpreter {
     void (Interpreter::*operation)(Word);
   };
   static constexpr auto operations = std::to_array<Weighted>({
-      {74, &Interpreter::op_allocate},     {39, &Interpreter::op_free},         {3, &Interpreter::op_free_many},
+      {71, &Interpreter::op_allocate},     {37, &Interpreter::op_free},         {3, &Interpreter::op_free_many},
       {18, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},   {2, &Interpreter::op_misuse},
       {8, &Interpreter::op_finish_stream}, {3, &Interpreter::op_finish_all},    {2, &Interpreter::op_replace_transient},
       {3, &Interpreter::op_trim},          {4, &Interpreter::op_limit},         {2, &Interpreter::op_reset},
@@ -683,7 +684,8 @@ class Interpreter {
       {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore},       {5, &Interpreter::op_rewrite},
       {6, &Interpreter::op_pause},         {12, &Interpreter::op_resume},       {4, &Interpreter::op_edit_backup},
       {1, &Interpreter::op_drop_retained}, {2, &Interpreter::op_block_on_peer}, {2, &Interpreter::op_lease},
-      {4, &Interpreter::op_end_lease},     {3, &Interpreter::op_budget},
+      {4, &Interpreter::op_end_lease},     {3, &Interpreter::op_budget},        {2, &Interpreter::op_spill_limit},
+      {3, &Interpreter::op_unspill},
   });
   static constexpr Stream first_transient{1000};
 
@@ -695,7 +697,7 @@ class Interpreter {
   std::size_t most_blocks_;
   bool uses_pools_;
   bool uses_regions_;
-  bool may_leak_pins_;  // A driver that keeps refusing to unpin leaves no other way.
+  bool lasting_fault_;  // Then pins may leak, and nothing can undo a step that has unmapped live data.
 
   FakeMachine machine_;
   FakeDevice device_{machine_, 0, can_, total_};
@@ -712,6 +714,7 @@ class Interpreter {
   std::optional<OpenCapture> capture_;
   std::optional<Bytes> limit_;
   Stream transient_ = first_transient;
+  Bytes spill_limit_{};
   std::vector<Lease> leases_;
   bool budgeted_ = false;
   bool granted_ = false;
@@ -737,6 +740,34 @@ Outcome interpret(std::span<const std::uint8_t> program, std::optional<Fault> fa
 }
 
 }  // namespace
+
+Capabilities capabilities_for(std::uint8_t byte) {
+  Capabilities can = pausable_capabilities;
+  switch (byte % device_kinds) {
+    case 0:
+      return can;
+    case 1:
+      return without_aliasing(can);
+    case 2:
+      return cuda_capabilities;
+    case 3:
+      can.largest_reservation = can.large_page * 16;
+      return can;
+    case 4:
+      can.largest_reservation = can.large_page * 16;
+      return without_aliasing(can);
+    case 5:
+      can.small_page = can.large_page;
+      return can;
+    case 6:
+      return without_aliasing(cuda_capabilities);
+    default:  // Like the host.
+      can.asynchronous = false;
+      can.overcommits = true;
+      can.host_pages = false;
+      return without_aliasing(can);
+  }
+}
 
 Outcome run_program(std::span<const std::uint8_t> program, std::optional<Fault> fault) {
   Outcome outcome = interpret(program, fault, false);

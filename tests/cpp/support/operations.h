@@ -19,6 +19,7 @@ inline constexpr std::size_t word_size = 4;
 
 /// The first byte of a program, modulo this, picks the device.
 inline constexpr std::uint8_t device_kinds = 8;
+Capabilities capabilities_for(std::uint8_t byte);
 
 struct Outcome {
   std::string failure;               // Empty if the heap behaved.
@@ -26,6 +27,7 @@ struct Outcome {
   std::uint64_t fallible_calls = 0;  // Driver calls in which a fault could fall.
   std::uint64_t allocations = 0;
   std::uint64_t refusals = 0;
+  std::uint64_t spills = 0;
   std::uint64_t switches = 0;  // Pauses and resumes that changed something.
 };
 
