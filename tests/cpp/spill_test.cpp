@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "driver/drivers.h"
 #include "support/region_bed.h"
 
 namespace pagewell::testing {
@@ -108,9 +109,12 @@ INSTANTIATE_TEST_SUITE_P(Aliasing, Spill, ::testing::Bool());
 
 TEST(WarmLoop, SpillingSoonNeedsNoDriverCall) {
   constexpr int most_passes = 12;
+  Capabilities capabilities = cuda_capabilities;
+  capabilities.host_pages = true;
   for (std::uint32_t seed = 0; seed < 8; ++seed) {
-    SpillBed bed{true};
-    bed.heap->set_spill_limit(page * 64);
+    Testbed bed{capabilities, 80_GiB};
+    bed.heap->set_limit(256_MiB);
+    bed.heap->set_spill_limit(2_GiB);
     std::vector<std::uint64_t> calls;
     for (int pass = 0; pass < most_passes + 2; ++pass) {
       const std::uint64_t before = bed.heap->stats().driver_calls;
@@ -119,7 +123,7 @@ TEST(WarmLoop, SpillingSoonNeedsNoDriverCall) {
       for (int step = 0; step < 40; ++step) {
         Address& block = blocks[random() % blocks.size()];
         bed.heap->free(block);
-        block = bed.written(Bytes{1 + (random() % raw(page * 4))}).start;
+        block = bed.written(Bytes{1 + (random() % raw(128_MiB))}).start;
       }
       for (const Address block : blocks) bed.heap->free(block);
       calls.push_back(bed.heap->stats().driver_calls - before);

@@ -379,6 +379,13 @@ class Interpreter {
     }
   }
 
+  void op_spare_idle(Word /*word*/) {
+    note("spare idle pages");
+    const std::uint64_t waits = heap_->stats().host_waits;
+    tolerating_faults([&] { heap_->spare_idle(); });
+    require(heap_->stats().host_waits == waits, "spare_idle waited");
+  }
+
   void op_limit(Word word) {
     limit_ = word.a % 2 == 0 ? std::nullopt : std::optional{can_.large_page * word.b / 4};
     note("limit ", limit_ ? concat(raw(*limit_)) : "none");
@@ -675,7 +682,7 @@ class Interpreter {
     void (Interpreter::*operation)(Word);
   };
   static constexpr auto operations = std::to_array<Weighted>({
-      {71, &Interpreter::op_allocate},     {37, &Interpreter::op_free},         {3, &Interpreter::op_free_many},
+      {69, &Interpreter::op_allocate},     {35, &Interpreter::op_free},         {3, &Interpreter::op_free_many},
       {18, &Interpreter::op_use},          {4, &Interpreter::op_use_on_peer},   {2, &Interpreter::op_misuse},
       {8, &Interpreter::op_finish_stream}, {3, &Interpreter::op_finish_all},    {2, &Interpreter::op_replace_transient},
       {3, &Interpreter::op_trim},          {4, &Interpreter::op_limit},         {2, &Interpreter::op_reset},
@@ -684,8 +691,8 @@ class Interpreter {
       {3, &Interpreter::op_checkpoint},    {5, &Interpreter::op_restore},       {5, &Interpreter::op_rewrite},
       {6, &Interpreter::op_pause},         {12, &Interpreter::op_resume},       {4, &Interpreter::op_edit_backup},
       {1, &Interpreter::op_drop_retained}, {2, &Interpreter::op_block_on_peer}, {2, &Interpreter::op_lease},
-      {4, &Interpreter::op_end_lease},     {3, &Interpreter::op_budget},        {2, &Interpreter::op_spill_limit},
-      {3, &Interpreter::op_unspill},
+      {4, &Interpreter::op_end_lease},     {3, &Interpreter::op_budget},        {4, &Interpreter::op_spare_idle},
+      {2, &Interpreter::op_spill_limit},   {3, &Interpreter::op_unspill},
   });
   static constexpr Stream first_transient{1000};
 

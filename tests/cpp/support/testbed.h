@@ -23,7 +23,8 @@ inline auto fails_with(Code code, const char* words = "") {
 /// At its end, expects that the heap is sound, broke no rule and leaves nothing behind.
 class Testbed {
  public:
-  Testbed(Capabilities capabilities, Bytes total) : device{machine, 0, capabilities, total} {
+  Testbed(Capabilities capabilities, Bytes total)
+      : device{machine, 0, capabilities, total}, second_device{machine, 1, capabilities, total} {
     heap.emplace(device.open_driver());
   }
   Testbed(const Testbed&) = delete;
@@ -56,6 +57,8 @@ class Testbed {
 
   FakeMachine machine;
   FakeDevice device;
+  FakeDevice second_device;
+  Heap second{second_device.open_driver()};
   std::optional<Heap> heap;
   std::size_t leaked_pins = 0;  // Expected at the end.
 };
