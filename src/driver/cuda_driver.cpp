@@ -7,6 +7,7 @@
 #include "base/host_memory.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_copier.h"
+#include "driver/cuda_sharer.h"
 #include "driver/drivers.h"
 
 namespace pagewell {
@@ -83,6 +84,9 @@ class CudaDriver final : public Driver {
     // Network cards can register cudaMalloc memory, and NCCL expects the same of tensors.
     properties_.allocFlags.gpuDirectRDMACapable =
         has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
+    if (has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    }
 
     std::size_t granularity = 0;
     check(
@@ -91,6 +95,7 @@ class CudaDriver final : public Driver {
         "report its page size");
     capabilities_.small_page = std::max(capabilities_.small_page, Bytes{granularity});
     capabilities_.large_page = std::max(capabilities_.large_page, Bytes{granularity});
+    sharer_ = std::make_unique<cuda::CudaSharer>(context_, properties_, capabilities_.small_page);
   }
 
   [[nodiscard]] std::string name() const override { return concat("cuda:", index_); }
@@ -105,6 +110,7 @@ class CudaDriver final : public Driver {
   }
 
   Copier& copier() override { return *copier_; }
+  Sharer& sharer() override { return *sharer_; }
 
   Address reserve(Bytes size) override {
     CUdeviceptr start = 0;
@@ -136,6 +142,7 @@ class CudaDriver final : public Driver {
   }
 
   void release(PageHandle page) override {
+    sharer_->forget(page);
     check(Scope { context_ } -> cuMemRelease(raw(page)), "release a page");
   }
 
@@ -167,6 +174,7 @@ class CudaDriver final : public Driver {
     for (const Range range : mapped) {
       check(cu->cuMemSetAccess(raw(range.start), raw(range.size), &access, 1), "give a peer access");
     }
+    sharer_->grant(peer);
     access_.push_back(access);
   }
 
@@ -216,6 +224,7 @@ class CudaDriver final : public Driver {
   CUmemAllocationProp properties_{};
   Capabilities capabilities_ = cuda_capabilities;
   std::unique_ptr<Copier> copier_;
+  std::unique_ptr<cuda::CudaSharer> sharer_;
   std::mutex access_mutex_;
   std::vector<CUmemAccessDesc> access_;
 };
@@ -223,5 +232,16 @@ class CudaDriver final : public Driver {
 }  // namespace
 
 std::unique_ptr<Driver> open_cuda_driver(int index) { return std::make_unique<CudaDriver>(index); }
+
+std::optional<int> find_cuda_device(const std::string& uuid) {
+  int count = 0;
+  check(cuda::api().cuDeviceGetCount(&count), "count devices");
+  for (int index = 0; index < count; ++index) {
+    CUdevice device{};
+    check(cuda::api().cuDeviceGet(&device, index), "find a device");
+    if (uuid_of(device) == uuid) return index;
+  }
+  return std::nullopt;
+}
 
 }  // namespace pagewell

@@ -27,6 +27,8 @@ std::unique_ptr<Driver> open_host_driver();
 
 /// Loads `libcuda.so.1` and retains the device's primary context. `Code::unavailable` if either is missing.
 std::unique_ptr<Driver> open_cuda_driver(int index);
+/// The number of the visible device with this `Driver::uuid`. It creates no context.
+std::optional<int> find_cuda_device(const std::string& uuid);
 
 /// Loads Ascend's ACL library and keeps the device's default context. `Code::unavailable` if either is missing.
 std::unique_ptr<Driver> open_ascend_driver(int index);

@@ -8,6 +8,7 @@
 #include "base/host_memory.h"
 #include "base/parallel.h"
 #include "driver/drivers.h"
+#include "driver/host_sharer.h"
 #include "driver/synchronous_driver.h"
 
 namespace pagewell {
@@ -59,6 +60,7 @@ class HostDriver final : public SynchronousDriver {
 
   DeviceMemory memory() override { return host_memory(); }
   Copier& copier() override { return copier_; }
+  Sharer& sharer() override { return host_sharer(); }
 
   Address reserve(Bytes size) override { return reserve_host(size); }
   void unreserve(Range reservation) override { unreserve_host(reservation); }

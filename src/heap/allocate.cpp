@@ -168,6 +168,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
 
 Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
   block.requested = requested;
+  block.serial = ++blocks_made;
   const Address address = block.address();
   owned.insert(address, &block);
 

@@ -88,7 +88,7 @@ Extent& Arena::add_extent(Range range, std::uint32_t serial) {
                                                 .views = {{.base = range.start, .mappings = {}}},
                                                 .paused_sites = {}});
   extent.first = new_span();
-  *extent.first = {.size = range.size, .extent = &extent, .right = nullptr};
+  *extent.first = {.size = range.size, .extent = &extent, .left = nullptr, .right = nullptr};
   holes_.insert(extent.first);
   return extent;
 }
@@ -111,6 +111,7 @@ Span* Arena::split(Span* span, Bytes at) noexcept {
             .extent = span->extent,
             .before = span,
             .after = span->after,
+            .left = nullptr,
             .right = nullptr};
   if (upper->after != nullptr) upper->after->before = upper;
   span->after = upper;

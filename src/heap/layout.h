@@ -28,10 +28,13 @@ struct alignas(64) Span {
   Extent* extent = nullptr;
   Span* before = nullptr;
   Span* after = nullptr;
-  Span* left = nullptr;  // Holes only: links in the hole index.
+  union {
+    Span* left = nullptr;  // Holes only: links in the hole index.
+    std::uint64_t serial;  // Blocks only, like the rest.
+  };
   union {
     Span* right = nullptr;
-    Bytes requested;  // Blocks only, like the rest.
+    Bytes requested;
   };
   std::uint32_t leases = 0;
   std::uint16_t view = 0;

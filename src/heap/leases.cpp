@@ -27,7 +27,10 @@ std::optional<Lease> Heap::lease(Address address, std::string holder) {
   Extent& extent = *block->extent;
   if (extent.arena->paused) throw Error{Code::wrong_state, "its region is paused. Resume it first."};
 
-  Lease lease{.id = LeaseId{heap.leases_made + 1}, .block = describe(*block), .region = extent.arena->region};
+  Lease lease{.id = LeaseId{heap.leases_made + 1},
+              .block = describe(*block),
+              .serial = block->serial,
+              .region = extent.arena->region};
   if (extent.arena->source != nullptr) {
     lease.range = {.start = extent.views.front().base, .size = extent.size};
   } else {

@@ -137,6 +137,7 @@ struct HeapState {
   SharerSource plain{*driver, stats, Memory::plain};
   std::map<LeaseId, LeaseRecord> leases;
   std::uint64_t leases_made = 0;
+  std::uint64_t blocks_made = 0;
   Epoch offer = 0;  // The whole device's epoch that `spare_idle` awaits, if any.
   std::set<RegionId> paused_regions;
   std::map<LaneKey, Lane> lanes;

@@ -59,6 +59,7 @@ enum class LeaseId : std::uint64_t {};
 struct Lease {
   LeaseId id{};
   Block block;
+  std::uint64_t serial = 0;  // Tells the block from every other that has had its address.
   RegionId region{};
   Range range{};                    // Whole pages, or the whole segment that the block was cut from.
   std::vector<PageHandle> pages{};  // Of one size, tiling `range`. None for a segment.

@@ -185,6 +185,7 @@ std::vector<Regions::Stopped> Regions::stop_heaps() {
 }
 
 void Regions::pause(std::span<const std::string> tags, std::optional<bool> retain) {
+  if (void (*const hook)() = before_pause_) hook();
   const std::scoped_lock lock{mutex_};
   const std::vector<Region*> regions = select(tags, false, "pause");
   if (regions.empty()) return;
