@@ -1,0 +1,163 @@
+// Maps what an owner lends, and gives it back once no work uses it.
+#include <unistd.h>
+
+#include <set>
+
+#include "heap/registry.h"
+#include "share/connection.h"
+#include "share/directory.h"
+#include "share/support.h"
+
+namespace pagewell::share {
+namespace {
+
+Device find_device(const Layout::Run& run) {
+  if (run.kind == DeviceKind::host) return {};
+  const auto index = run.kind == DeviceKind::cuda ? find_cuda_device(run.uuid) : std::nullopt;
+  if (!index) {
+    throw Error{Code::unavailable, "it is on device ", in_quotes(run.uuid),
+                ", which this process cannot see. Add that to CUDA_VISIBLE_DEVICES"};
+  }
+  return {.kind = run.kind, .index = *index};
+}
+
+/// How the owner names this process when it refuses to pause.
+Open introduction() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  const std::string_view program = program_invocation_short_name;
+  return {.pid = static_cast<std::uint64_t>(getpid()),
+          .program = concat(program.substr(0, host.size()), " on ", host.data()),
+          .name = {},
+          .place = {}};
+}
+
+class Borrowed : public Attachment {
+ public:
+  explicit Borrowed(std::shared_ptr<Connection> connection)
+      : connection_{std::move(connection)}, loan_{connection_->new_loan()} {}
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() {
+    runs_.clear();
+    connection_->release(loan_);
+  }
+
+  /// With no `device`, each run goes to the one that it is on.
+  void map(const Open& request, std::optional<Device> device, Patience patience) {
+    std::vector<Layout::Spot> spots;
+    const auto begin = [&](Layout layout) {
+      for (const Layout::Run& run : layout.runs) {
+        const Device user = device ? *device : find_device(run);
+        if (run.size == 0_B) throw Error{Code::damaged, "a message announces no memory"};
+        runs_.push_back({user, run.size, open_heap(user).driver().sharer().begin_import(run.size, layout.writable)});
+      }
+      spots = std::move(layout.spots);
+      note = std::move(layout.note);
+      writable = layout.writable;
+    };
+    std::size_t filling = 0;
+    connection_->borrow(loan_, request, patience, begin, [&](const Ticket& ticket) {
+      if (filling == runs_.size() || ticket.size == 0_B || ticket.size > runs_[filling].missing) {
+        throw Error{Code::damaged, "the memory that arrived is not as announced"};
+      }
+      runs_[filling].import->append(ticket);
+      if ((runs_[filling].missing -= ticket.size) == 0_B) ++filling;
+    });
+    if (filling != runs_.size()) throw Error{Code::damaged, "less memory arrived than was announced"};
+    for (const auto& [run, offset, size] : spots) {
+      buffers.push_back({.device = runs_[run].device, .range = {runs_[run].import->start() + offset, size}});
+    }
+  }
+
+  /// Whether no work uses the memory any more. There is no telling during a capture, or once the driver fails.
+  bool fence() noexcept {
+    bool idle = true;
+    const bool asked = connection_->inherited() || attempt([&] {
+                         std::set<Heap*> heaps;
+                         for (const Run& run : runs_) heaps.insert(find_heap(run.device));
+                         for (Heap* heap : heaps) idle &= wait_for_device(*heap);
+                       });
+    return asked && idle;
+  }
+
+  Borrowed* next_unfenced = nullptr;
+
+ private:
+  struct Run {
+    Device device;
+    Bytes missing;
+    std::unique_ptr<Import> import;
+  };
+
+  std::shared_ptr<Connection> connection_;
+  std::uint64_t loan_;
+  std::vector<Run> runs_;
+};
+
+/// Those that were dropped when they could not be fenced. They stay mapped until a later attempt.
+std::atomic<Borrowed*> unfenced{nullptr};
+
+void give_back(Borrowed* borrowed) noexcept {
+  if (borrowed->fence()) {
+    delete borrowed;
+    return;
+  }
+  borrowed->next_unfenced = unfenced;
+  while (!unfenced.compare_exchange_weak(borrowed->next_unfenced, borrowed)) {
+  }
+}
+
+void retry_unfenced() noexcept {
+  for (Borrowed* one = unfenced.exchange(nullptr); one != nullptr;) give_back(std::exchange(one, one->next_unfenced));
+}
+
+std::shared_ptr<const Attachment> borrow(std::shared_ptr<Connection> connection, const Open& request,
+                                         std::optional<Device> device, Patience patience) {
+  retry_unfenced();
+  auto borrowed = std::make_unique<Borrowed>(std::move(connection));
+  borrowed->map(request, device, patience);
+  return {borrowed.release(), [](Borrowed* dropped) {
+            retry_unfenced();
+            give_back(dropped);
+          }};
+}
+
+}  // namespace
+
+std::shared_ptr<const Attachment> attach(const std::string& name, Patience patience) {
+  return explained(concat("attach to ", in_quotes(name)), [&] {
+    check_name(name);
+    Directory directory{Access::read};
+    const std::optional<ProcessId> owner = directory.owner(name);
+    if (!owner) {
+      throw Error{Code::unavailable, "nothing is published under that name in ", directory.shown(),
+                  ". Publish it first, and give both processes the same PAGEWELL_STATE_DIR"};
+    }
+    auto connection = Connection::to(*owner);
+    if (connection == nullptr) throw Error{Code::unavailable, "its publisher has ended. Publish it again"};
+    Open request = introduction();
+    request.name = name;
+    return borrow(std::move(connection), request, std::nullopt, patience);
+  });
+}
+
+std::shared_ptr<const Attachment> attach(const Token& token, Device device, Patience patience) {
+  return explained("map another process's memory", [&] {
+    if (device.kind != token.place.device.kind) {
+      throw Error{Code::invalid_argument, "it is ", name_of(token.place.device.kind), " memory. Use such a device"};
+    }
+    auto connection = Connection::to(token.process);
+    if (connection == nullptr) {
+      throw Error{Code::unavailable, "its owner has ended, or does not use ", Directory{Access::read}.shown(),
+                  ". Keep the sender running until the tensor is received, and give both the same PAGEWELL_STATE_DIR"};
+    }
+    Open request = introduction();
+    request.place = token.place;
+    auto attachment = borrow(std::move(connection), request, device, patience);
+    if (attachment->buffers.size() != 1) throw Error{Code::damaged, "the memory that arrived is not as announced"};
+    return attachment;
+  });
+}
+
+}  // namespace pagewell::share

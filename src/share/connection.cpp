@@ -1,0 +1,101 @@
+#include "share/connection.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <map>
+
+#include "share/directory.h"
+
+namespace pagewell::share {
+namespace {
+
+constexpr Patience release_patience{1000};
+
+std::mutex table_mutex;
+auto* const table = new std::map<ProcessId, std::weak_ptr<Connection>>;  // NOLINT(cert-err58-cpp)
+
+[[maybe_unused]] const bool fork_handlers = pthread_atfork([] { table_mutex.lock(); }, [] { table_mutex.unlock(); },
+                                                           [] {
+                                                             table->clear();
+                                                             table_mutex.unlock();
+                                                           }) == 0;
+
+}  // namespace
+
+std::shared_ptr<Connection> Connection::to(ProcessId process) {
+  const std::scoped_lock lock{table_mutex};
+  std::erase_if(*table, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Connection> connection = (*table)[process].lock();
+  if (connection != nullptr && !connection->channel_.hung_up()) return connection;
+  Descriptor socket = Directory{Access::read}.connect(process);
+  if (!socket) return nullptr;
+  (*table)[process] = connection = std::make_shared<Connection>(std::move(socket));
+  return connection;
+}
+
+Connection::Connection(Descriptor socket) : channel_{std::move(socket)} {
+  if (const uid_t user = channel_.peer().uid; user != geteuid()) {
+    throw Error{Code::unavailable, "it belongs to another user, uid ", user, ". Run both processes as one user"};
+  }
+}
+
+/// Skips the answers to requests that were given up.
+template <class Answer>
+Answer Connection::await(std::uint64_t loan, Patience patience) {
+  for (const auto deadline = Clock::now() + patience; channel_.wait(deadline);) {
+    std::optional<Message> message = channel_.receive();
+    if (!message) continue;
+    stalled_ = false;
+    if (message->loan != loan && message->loan != 0) continue;
+    if (auto* answer = std::get_if<Answer>(&message->body)) return std::move(*answer);
+    if constexpr (!std::is_same_v<Answer, Released>) {
+      if (const auto* refusal = std::get_if<Refusal>(&message->body)) throw Error{refusal->code, refusal->reason};
+      throw Error{Code::damaged, "a message came out of turn"};
+    }
+  }
+  stalled_ = true;
+  throw Error{Code::timed_out, "its owner did not answer in ", std::chrono::duration<double>{patience}.count(),
+              " s. See if that process is stopped, or is pausing a region, and try again"};
+}
+
+void Connection::borrow(std::uint64_t loan, const Open& request, Patience patience,
+                        const std::function<void(Layout)>& begin, const std::function<void(const Ticket&)>& take) {
+  const std::scoped_lock lock{mutex_};
+  send_releases();
+  // Each batch is asked for ahead, so that the owner exports while this process maps. If a request cannot be sent,
+  // the wait for its answer says why.
+  const Message next{.loan = loan, .body = Next{}};
+  channel_.send({.loan = loan, .body = request});
+  channel_.send(next);
+  auto layout = await<Layout>(loan, patience);
+  Bytes missing{};
+  for (const Layout::Run& run : layout.runs) missing += run.size;
+  begin(std::move(layout));
+  while (missing != 0_B) {
+    const std::vector<Ticket> tickets = await<Pieces>(loan, patience).tickets;
+    if (tickets.empty()) throw Error{Code::damaged, "less memory arrived than was announced"};
+    for (const Ticket& ticket : tickets) missing = excess(missing, ticket.size);
+    if (missing != 0_B) channel_.send(next);
+    for (const Ticket& ticket : tickets) take(ticket);
+  }
+}
+
+void Connection::release(std::uint64_t loan) noexcept {
+  if (inherited()) return;
+  // If this fails, the loan ends with the connection.
+  attempt([&] {
+    const std::scoped_lock lock{mutex_};
+    unsent_releases_.push_back(loan);
+    send_releases();
+    if (!stalled_) await<Released>(loan, release_patience);
+  });
+}
+
+void Connection::send_releases() {
+  while (!unsent_releases_.empty() && channel_.send({.loan = unsent_releases_.back(), .body = Release{}})) {
+    unsent_releases_.pop_back();
+  }
+}
+
+}  // namespace pagewell::share

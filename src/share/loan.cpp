@@ -1,0 +1,101 @@
+#include "share/loan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/parallel.h"
+#include "heap/registry.h"
+
+namespace pagewell::share {
+
+Loan::~Loan() {
+  for (const auto& [heap, lease] : leases_) heap->end_lease(lease);
+}
+
+Layout Loan::open(std::span<const Place> places, const std::string& holder, bool writable) {
+  writable_ = writable;
+  std::vector<Lease> leases;
+  leases_.reserve(places.size());
+  for (const Place& place : places) {
+    Heap* const heap = find_heap(place.device);
+    std::optional<Lease> lease = heap != nullptr ? heap->lease(place.range.start, holder) : std::nullopt;
+    if (lease) leases_.emplace_back(heap, lease->id);
+    if (!lease || lease->serial != place.serial || place.range.end() > lease->block.address + lease->block.size) {
+      throw Error{Code::wrong_state, "its owner has freed, resized or moved some of its memory since. Share it again"};
+    }
+    leases.push_back(std::move(*lease));
+  }
+
+  std::vector<std::size_t> order(places.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t index) {
+    return std::tuple{places[index].device.kind, places[index].device.index, leases[index].range.start};
+  });
+
+  Layout layout{.writable = writable, .runs = {}, .spots = std::vector<Layout::Spot>(places.size()), .note = {}};
+  const Heap* heap_of_run = nullptr;
+  Range run;
+  for (const std::size_t index : order) {
+    const Heap* const heap = leases_[index].first;
+    const Lease& lease = leases[index];
+    if (heap != heap_of_run || !run.contains(lease.range.start)) {
+      heap_of_run = heap;
+      run = {.start = lease.range.start, .size = 0_B};
+      layout.runs.push_back({.kind = places[index].device.kind, .uuid = heap->driver().uuid()});
+    }
+    add_pieces(heap->driver().sharer(), lease, run.end());
+    layout.runs.back().size = run.size = std::max(run.size, lease.range.end() - run.start);
+    const Range range = places[index].range;
+    layout.spots[index] = {.run = layout.runs.size() - 1, .offset = range.start - run.start, .size = range.size};
+  }
+  return layout;
+}
+
+void Loan::add_pieces(Sharer& sharer, const Lease& lease, Address from) {
+  const bool paged = !lease.pages.empty();
+  Bytes step = sharer.free_piece_size();
+  if (step == 0_B) step = paged ? lease.range.size / lease.pages.size() : lease.range.size;
+  for (Address at = from; at < lease.range.end(); at = at + step) {
+    Piece piece{.range = {at, std::min(step, lease.range.end() - at)}, .page = {}, .group = raw(lease.region)};
+    if (paged) piece.page = lease.pages[(at - lease.range.start) / step];
+    pieces_.push_back({.sharer = &sharer, .piece = piece});
+  }
+}
+
+std::vector<Ticket> Loan::next_batch() {
+  const std::span batch =
+      std::span{pieces_}.subspan(handed_out_, std::min(pieces_a_batch, pieces_.size() - handed_out_));
+  handed_out_ += batch.size();
+  std::vector<Ticket> tickets(batch.size());
+  const auto share = [&](std::size_t /*worker*/, std::size_t index) {
+    tickets[index] = batch[index].sharer->share(batch[index].piece, writable_);
+    batch[index].shared = true;
+  };
+  if (batch.size() >= most_workers) {
+    in_parallel(batch.size(), share);
+  } else {
+    for (std::size_t index = 0; index < batch.size(); ++index) share(0, index);  // Threads would cost more.
+  }
+  return tickets;
+}
+
+bool Loan::wind_down() {
+  const std::size_t kept = handed_out_ - std::min(handed_out_, pieces_a_batch);
+  std::set<Sharer*> sharers;
+  for (Lent& lent : std::span{pieces_}.first(handed_out_).subspan(kept)) {
+    if (std::exchange(lent.shared, false)) lent.sharer->unshare(lent.piece);
+    sharers.insert(lent.sharer);
+  }
+  for (Sharer* sharer : sharers) sharer->reclaim();
+  handed_out_ = kept;
+  return kept == 0;
+}
+
+bool Loan::asynchronous() const {
+  return handed_out_ != 0 && std::ranges::any_of(leases_, [](const auto& lease) {
+           return lease.first->driver().capabilities().asynchronous;
+         });
+}
+
+}  // namespace pagewell::share
