@@ -2,6 +2,7 @@
 // built up in cuda_blocks.h, cuda_pools.h and cuda_reports.h, and compiled here as one unit.
 #include <c10/util/ScopeExit.h>
 
+#include "torch/cuda_ipc.h"
 #include "torch/cuda_reports.h"
 #include "torch/entry.h"
 
@@ -55,15 +56,17 @@ class CudaAllocator final : public CudaReports {
     C10_CUDA_CHECK(cudaMemcpy(destination, source, size, cudaMemcpyDeviceToDevice));
   }
 
-  native::ShareableHandle shareIpcHandle(void* /*pointer*/) override { refuse_ipc(); }
-  std::shared_ptr<void> getIpcDevPtr(std::string /*handle*/) override { refuse_ipc(); }
-
- private:
-  [[noreturn]] static void refuse_ipc() {
-    TORCH_CHECK(false, "pagewell cannot pass CUDA tensors between processes. Send tensor.cpu() instead, or run both ",
-                "processes without pagewell.");
+  native::ShareableHandle shareIpcHandle(void* pointer) override {
+    return ipc::handle_for(current_gpu().index, pointer);
+  }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    Gpu& gpu = current_gpu();
+    gpu.heap();  // Opened here, it gets the settings that wait for it.
+    return opened_.open(gpu.index, handle);
   }
 
+ private:
+  ipc::Opened opened_;
   const std::string replaced_name_;
   std::atomic<bool> parsing_settings_{false};
 };

@@ -20,9 +20,8 @@ from pagewell import _layer, _layer_command
 MIB = 1 << 20
 HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
-if not any(importlib.metadata.distributions(name="nvidia-cuda-runtime")) or not (
-    "cuda-toolkit" in str(importlib.metadata.requires("torch"))
-):
+HAS_RUNTIME = any(importlib.metadata.distributions(name="nvidia-cuda-runtime"))
+if not HAS_RUNTIME or "cuda-toolkit" not in str(importlib.metadata.requires("torch")):
     pytest.skip("the double stands in for the runtime of a CUDA 13 build of PyTorch", allow_module_level=True)
 
 torch = double = None
@@ -238,7 +237,8 @@ def test_graphs_share_a_pool_that_outlasts_empty_cache():
     assert segment_of(outside)["segment_pool_id"] == (0, 0)
     del inside, outside, first
     assert trim_works()
-    assert pagewell.stats().pinned_bytes == pagewell.stats().held_bytes >= 100 * MIB
+    # The generator's state for the graphs has a small page of the general heap.
+    assert pagewell.stats().pinned_bytes == pagewell.stats().held_bytes - 2 * MIB >= 100 * MIB
     del second
     gc.collect()
     torch.cuda.empty_cache()
@@ -395,7 +395,7 @@ def test_settings_that_conflict_with_the_heap():
 
 
 @on_double
-def test_sharing_with_another_process_is_refused():
+def test_sharing_needs_a_driver_that_can():
     pagewell.install()
-    with pytest.raises(RuntimeError, match="between processes"):
+    with pytest.raises(RuntimeError, match="cannot share the memory"):
         block(1).untyped_storage()._share_cuda_()
