@@ -1,0 +1,81 @@
+"""Turns a dictionary of tensors into their storages and a description, and back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_FORMAT = "pagewell-tensors-1"
+_DEVICES = ("cpu", "cuda")
+
+
+def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, torch.UntypedStorage]]:
+    """Each storage is listed once, under the first key that uses it."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"publish takes a dictionary of tensors, such as a state_dict(), not {type(tensors).__name__}.")
+    storages = {}
+    numbers: dict[tuple[torch.device, int, int], int] = {}
+    described = {}
+    for key, tensor in tensors.items():
+        _check(key, tensor)
+        storage = tensor.untyped_storage()
+        number = None
+        if tensor.numel():
+            identity = (tensor.device, storage.data_ptr(), storage.nbytes())
+            if identity not in numbers:
+                numbers[identity] = len(storages)
+                storages[key] = storage
+            number = numbers[identity]
+        described[key] = {
+            "buffer": number,
+            "device": tensor.device.type,
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "offset": tensor.storage_offset(),
+            "shape": tensor.shape,
+            "stride": tensor.stride(),
+            "conj": tensor.is_conj(),
+            "neg": tensor.is_neg(),
+        }
+    return json.dumps({_FORMAT: described}), storages
+
+
+def _check(key: object, tensor: object) -> None:
+    if not isinstance(key, str):
+        raise TypeError(f"cannot publish the key {key!r}: keys are strings.")
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"cannot publish {key!r}: it is a {type(tensor).__name__}, not a tensor. Leave it out.")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        fault = f"it is a {type(tensor).__name__}. Publish the plain tensors inside it, such as its to_local()"
+    elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        fault = "it is sparse, nested or quantized. Publish its dense parts, such as its values() or int_repr()"
+    elif tensor.device.type not in _DEVICES:
+        fault = f"it is on {tensor.device}. Move it to the CPU or a CUDA device"
+    elif tensor.numel() and not tensor.untyped_storage().nbytes():
+        fault = "its storage has been freed. Publish it while it has its contents"
+    else:
+        return
+    raise ValueError(f"cannot publish {key!r}: {fault}.")
+
+
+def rebuild(name: str, note: bytes, buffers: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    try:
+        return {key: _tensor(buffers, **fields) for key, fields in json.loads(note)[_FORMAT].items()}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        reason = repr(error)
+    buffers.clear()  # Or the traceback would keep them mapped.
+    raise RuntimeError(
+        f"cannot attach to {name!r}: it does not describe tensors that this PyTorch knows ({reason}). "
+        "Publish it from Python, with the same versions of pagewell and PyTorch."
+    )
+
+
+def _tensor(buffers: list[torch.Tensor], *, buffer: int | None, **fields: Any) -> torch.Tensor:
+    dtype = getattr(torch, fields["dtype"])
+    if buffer is None:
+        return torch.empty_strided(fields["shape"], fields["stride"], dtype=dtype, device=fields["device"])
+    tensor = torch.empty(0, dtype=dtype, device=buffers[buffer].device)
+    tensor.set_(buffers[buffer].untyped_storage(), fields["offset"], fields["shape"], fields["stride"])
+    torch._C._set_conj(tensor, fields["conj"])
+    torch._C._set_neg(tensor, fields["neg"])
+    return tensor
