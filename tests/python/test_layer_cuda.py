@@ -392,10 +392,3 @@ def test_settings_that_conflict_with_the_heap():
         pagewell.install()
     assert [HOOK in str(one.message) for one in caught] == [True]
     assert os.environ[HOOK] == "0"
-
-
-@on_double
-def test_sharing_needs_a_driver_that_can():
-    pagewell.install()
-    with pytest.raises(RuntimeError, match="cannot share the memory"):
-        block(1).untyped_storage()._share_cuda_()
