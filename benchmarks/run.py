@@ -14,12 +14,13 @@ from pathlib import Path
 import allocators
 import bench_fixed_loop
 import bench_latency
+import bench_share
 import bench_workloads
 import forking
 import torch
 from report import Report
 
-GPU_SECTIONS = ("latency", "fixed", "workloads", "deterministic")
+GPU_SECTIONS = ("latency", "fixed", "workloads", "deterministic", "share")
 SECTIONS = (*GPU_SECTIONS, "startup", "replay")
 
 
@@ -76,6 +77,7 @@ def main(argv: list[str] | None = None) -> int:
         "deterministic": lambda: bench_workloads.deterministic_section(
             report, args.workloads, args.deterministic_steps, gpu["bytes"]
         ),
+        "share": lambda: bench_share.section(report, gpu["bytes"]),
         "startup": partial(script_section, report, "startup", "adds <= 0.3 s", f"--rounds={3 * args.repeats}"),
         "replay": partial(script_section, report, "replay", "held bytes and speed"),
     }

@@ -86,6 +86,11 @@ typedef struct pagewell_region_stats {
 pagewell_status pagewell_enter_region(const char* tag, int32_t keep, int32_t retain);
 pagewell_status pagewell_leave_region(void);
 
+/* Enters a region for foreign consumers, which cannot be paused. Transferable memory has one physical handle a block,
+ * for network cards and other nodes. Plain memory is cudaMalloc's, for CUDA's own IPC. */
+enum { PAGEWELL_TRANSFERABLE = 1, PAGEWELL_PLAIN = 2 };
+pagewell_status pagewell_enter_foreign_region(const char* tag, int32_t memory);
+
 /* Waits for every open device, then gives back the pages of `count` tags, or of all if `count` is zero. Their blocks
  * may be freed, but not used, until they are resumed. */
 pagewell_status pagewell_pause(const char* const* tags, size_t count);
@@ -94,6 +99,35 @@ pagewell_status pagewell_pause(const char* const* tags, size_t count);
 pagewell_status pagewell_resume(const char* const* tags, size_t count);
 
 pagewell_status pagewell_get_region_stats(pagewell_device device, const char* tag, pagewell_region_stats* stats);
+
+/* Some bytes of one block. */
+typedef struct pagewell_buffer {
+  pagewell_device device;
+  void* pointer;
+  size_t size;
+} pagewell_buffer;
+
+/* Only the library makes these. Later versions may add fields at the end. */
+typedef struct pagewell_attachment {
+  const pagewell_buffer* buffers; /* In the order of their publication. */
+  size_t count;
+  const char* note;
+  int32_t writable; /* 1 or 0. */
+} pagewell_attachment;
+
+/* Offers `count` buffers under `name` to this user's other processes, once the work queued on their devices has
+ * finished. They may write only if `writable` is not zero. `note` is any text for them, or NULL. The offer does not
+ * keep the blocks: once one is freed, attaching fails. */
+pagewell_status pagewell_publish(const char* name, const pagewell_buffer* buffers, size_t count, const char* note,
+                                 int32_t writable, uint64_t* offer);
+/* Frees the name. What is attached stays so. It is harmless to repeat. */
+pagewell_status pagewell_withdraw(uint64_t offer);
+
+/* Maps an offer with no copy, or sets *attachment to NULL. It waits up to `timeout_ms` for each answer. The buffers
+ * stay valid until pagewell_detach, whatever becomes of the publisher. */
+pagewell_status pagewell_attach(const char* name, uint32_t timeout_ms, const pagewell_attachment** attachment);
+/* Waits for the work queued on the buffers' devices, then unmaps them. NULL is accepted and ignored. */
+pagewell_status pagewell_detach(const pagewell_attachment* attachment);
 
 /* The cause and remedy of this thread's latest failure, or "". Never NULL. The thread's next failure overwrites it. */
 const char* pagewell_last_error(void);

@@ -52,6 +52,10 @@ void release_idle() {
 
 void bind_regions(nb::module_& module) {
   nb::enum_<Keep>(module, "Keep").value("nothing", Keep::nothing).value("host", Keep::host).value("disk", Keep::disk);
+  nb::enum_<Memory>(module, "Memory")
+      .value("paged", Memory::paged)
+      .value("transferable", Memory::transferable)
+      .value("plain", Memory::plain);
   nb::class_<Region>(module, "Region")
       .def_prop_ro("tag", [](const Region& region) { return region.settings.tag; })
       .def_prop_ro("keep", [](const Region& region) { return region.settings.keep; })
@@ -60,8 +64,10 @@ void bind_regions(nb::module_& module) {
 
   module.def(
       "define",
-      [](const std::string& tag, Keep keep, bool retain) { return &process_regions().define({tag, keep, retain}); },
-      "tag"_a, "keep"_a, "retain"_a, nb::rv_policy::reference, Unlocked{});
+      [](const std::string& tag, Keep keep, bool retain, Memory memory) {
+        return &process_regions().define({tag, keep, retain, memory});
+      },
+      "tag"_a, "keep"_a, "retain"_a, "memory"_a = Memory::paged, nb::rv_policy::reference, Unlocked{});
   module.def("choose", [](const Region* region) { return Choice{choose_region(region)}; }, "region"_a.none());
   module.def("set_default", set_default_region, "region"_a.none());
   module.def("tags", [] { return process_regions().tags(); }, Unlocked{});

@@ -2,6 +2,20 @@
 
 from pagewell._api import RegionStats, Stats, install, stats, trim
 from pagewell._region import pause, region, resume
+from pagewell._share import Offer, attach, publish
 from pagewell._spill import unspill
 
-__all__ = ["RegionStats", "Stats", "install", "pause", "region", "resume", "stats", "trim", "unspill"]
+__all__ = [
+    "Offer",
+    "RegionStats",
+    "Stats",
+    "attach",
+    "install",
+    "pause",
+    "publish",
+    "region",
+    "resume",
+    "stats",
+    "trim",
+    "unspill",
+]

@@ -12,11 +12,20 @@ KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.K
 
 
 @contextlib.contextmanager
-def region(tag: str | None, keep: Literal["host", "disk"] | None = "host", retain: bool = False) -> Iterator[None]:
+def region(
+    tag: str | None,
+    keep: Literal["host", "disk"] | None = "host",
+    retain: bool = False,
+    *,
+    memory: Literal["paged", "transferable", "plain"] = "paged",
+) -> Iterator[None]:
     """Put what this thread allocates in the block under `tag`. Blocks nest, and the tag None means no region.
 
     `keep` says where the contents wait during a pause: None discards them, and they return zeroed. With `retain` the
     backup stays after a resume, so that the next pause copies only the pages that changed.
+
+    `memory` is for foreign consumers: "transferable" gives each block one physical handle, for network cards and other
+    nodes, and "plain" is cudaMalloc memory, for processes without pagewell. Such regions cannot be paused.
 
     Other threads are not covered, and on a GPU autograd runs the backward pass on threads of its own. It calls
     `install()` if nothing has yet.
@@ -25,11 +34,13 @@ def region(tag: str | None, keep: Literal["host", "disk"] | None = "host", retai
         raise ValueError(
             f"keep={keep!r} is not a place for a region's contents. Use 'host', 'disk', or None to discard."
         )
+    if not isinstance(memory, str) or memory not in _regions.Memory.__members__:
+        raise ValueError(f"memory={memory!r} is not a kind of memory. Use 'paged', 'transferable' or 'plain'.")
     chosen = None
     if tag is not None:
         checked(tag)
         prepare()
-        chosen = _regions.define(tag, KEEP[keep], bool(retain))
+        chosen = _regions.define(tag, KEEP[keep], bool(retain), _regions.Memory[memory])
     outer = _regions.choose(chosen)
     try:
         yield

@@ -24,6 +24,12 @@ Keep checked_keep(std::int32_t keep) {
               ". Use PAGEWELL_KEEP_HOST, PAGEWELL_KEEP_DISK or PAGEWELL_KEEP_NOTHING."};
 }
 
+Memory checked_memory(std::int32_t memory) {
+  if (memory == PAGEWELL_TRANSFERABLE) return Memory::transferable;
+  if (memory == PAGEWELL_PLAIN) return Memory::plain;
+  throw Error{Code::invalid_argument, "`memory` is ", memory, ". Use PAGEWELL_TRANSFERABLE or PAGEWELL_PLAIN."};
+}
+
 std::string checked_tag(const char* tag) {
   if (tag == nullptr) throw Error{Code::invalid_argument, "a tag is NULL. Pass the tag of a region."};
   return tag;
@@ -38,12 +44,12 @@ std::vector<std::string> checked_tags(const char* const* tags, std::size_t count
   return checked;
 }
 
-void enter(const char* tag, Keep keep, bool retain) {
+void enter(const char* tag, Keep keep, bool retain, Memory memory = Memory::paged) {
   if (depth == deepest_nesting) {
     throw Error{Code::wrong_state, "regions nest at most ", deepest_nesting,
                 " deep. Call pagewell_leave_region once for each pagewell_enter_region."};
   }
-  const Region* region = tag != nullptr ? &process_regions().define({tag, keep, retain}) : nullptr;
+  const Region* region = tag != nullptr ? &process_regions().define({tag, keep, retain, memory}) : nullptr;
   outer_choices.at(depth++) = choose_region(region);
 }
 
@@ -78,6 +84,10 @@ using namespace pagewell::capi;
 
 pagewell_status pagewell_enter_region(const char* tag, int32_t keep, int32_t retain) {
   return guarded([&] { enter(tag, checked_keep(keep), retain != 0); });
+}
+
+pagewell_status pagewell_enter_foreign_region(const char* tag, int32_t memory) {
+  return guarded([&] { enter(tag, pagewell::Keep::host, false, checked_memory(memory)); });
 }
 
 pagewell_status pagewell_leave_region() { return guarded(leave); }
