@@ -1,0 +1,271 @@
+"""`publish` and `attach` on CPU tensors, between real processes."""
+
+import contextlib
+import faulthandler
+import importlib
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import share_cases
+from actors import Actor, Relay, connect, eventually, pid_namespaces_work, state_folder
+from isolation import with_torch
+from share_cases import MIB, filled, holds, intact, start_publisher, start_receiver, weights
+
+import pagewell
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it changes user")
+
+
+@contextlib.contextmanager
+def own_state_folder():
+    import torch
+
+    torch.set_num_threads(1)
+    faulthandler.disable()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PAGEWELL_STATE_DIR"] = folder
+        yield Path(folder)
+
+
+def shared_mappings():
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:pagewell " in line]
+
+
+def own_descriptors():
+    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    return sorted(link.rpartition("/")[2] for link in links if "socket:" in link or "memfd:pagewell" in link)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *share_cases.CASES,
+        share_cases.the_publisher_is_killed_at_any_step,
+        share_cases.the_receiver_is_killed_at_any_step,
+        pytest.param(
+            share_cases.processes_in_separate_pid_namespaces,
+            marks=pytest.mark.skipif(not pid_namespaces_work(), reason="`unshare` is not permitted"),
+        ),
+    ],
+)
+@with_torch
+def test_on_the_cpu(case):
+    with own_state_folder():
+        case("cpu")
+
+
+@with_torch
+def test_what_cannot_be_published_is_named():
+    import torch
+
+    with own_state_folder():
+        early = torch.ones(3)
+        pagewell.install("cpu")
+        freed = torch.ones(3)
+        freed.untyped_storage().resize_(0)
+
+        class Wrapper(torch.Tensor):
+            __torch_dispatch__ = classmethod(lambda *arguments: None)
+
+        for value, error, words in (
+            (early, ValueError, r"'bad' is not in pagewell's heap. Call pagewell.install\('cpu'\)"),
+            (torch.ones(3).share_memory_(), ValueError, "'bad' is not in pagewell's heap"),
+            (torch.eye(3).to_sparse(), ValueError, "'bad': it is sparse"),
+            (torch.ones(3, device="meta"), ValueError, "'bad': it is on meta"),
+            (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), ValueError, "'bad': it is a Wrapper"),
+            (freed, ValueError, "'bad': its storage has been freed"),
+            (3, TypeError, "'bad': it is a int"),
+        ):
+            with pytest.raises(error, match=words):
+                pagewell.publish("policy", {"good": torch.ones(3), "bad": value})
+        for name, tensors, words in (
+            ("x", torch.nn.ReLU(), "state_dict"),
+            ("x", {1: early}, "keys"),
+            (b"x", {}, "name"),
+        ):
+            with pytest.raises(TypeError, match=words):
+                pagewell.publish(name, tensors)
+        for timeout in (0, -1, float("nan"), float("inf")):
+            with pytest.raises(ValueError, match="timeout"):
+                pagewell.attach("policy", timeout=timeout)
+        with pytest.raises(ValueError, match="'transferable' or 'plain'"), pagewell.region("x", memory="pinned"):
+            pass
+        pagewell.publish("policy", {})
+
+
+@pytest.mark.parametrize("user", [os.geteuid(), pytest.param(NOBODY, marks=needs_root)])
+@with_torch
+def test_no_write_is_lost_while_a_page_turns_shared_and_back(user):
+    """Root may use userfaultfd, and other users mostly get the signal handler."""
+    with own_state_folder() as folder:
+
+        def race():
+            published, *counters = (filled("cpu", 256 << 10, 0) for _ in range(3))
+            rounds, done = [0, 0], threading.Event()
+
+            def count(index):
+                while not done.is_set():
+                    counters[index].add_(1)
+                    rounds[index] += 1
+
+            os.seteuid(user)
+            pagewell.publish("policy", {"x": published})
+            threads = [threading.Thread(target=count, args=(index,)) for index in range(2)]
+            for thread in threads:
+                thread.start()
+            for attempt in range(40):
+                assert holds(pagewell.attach("policy", timeout=60)["x"], 0)
+                if attempt == 20:
+                    faulthandler.enable(os.open(folder / "log", os.O_WRONLY | os.O_CREAT))  # It displaces ours.
+            done.set()
+            for thread in threads:
+                thread.join()
+            assert all(map(holds, counters, rounds)) and min(rounds) > 0
+            eventually(lambda: not shared_mappings())
+            read_only = pagewell.attach("policy", timeout=60)["x"]
+            yield
+            read_only.fill_(1)
+
+        importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
+
+        folder.chmod(0o777)
+        actor = Actor(race, "cpu")
+        actor()
+        actor.start()
+        assert actor.wait() == -signal.SIGSEGV  # A real fault still reaches the program's handler, and ends it.
+        assert (folder / "log").read_text().count("Segmentation fault") == 1
+
+
+@pytest.mark.parametrize("forking", ["publisher", "receiver"])
+@with_torch
+def test_a_forked_child_gets_private_copies_and_nothing_else(forking):
+    def fork_and_diverge(tensor):
+        def child():
+            assert holds(tensor, 1) and not shared_mappings()
+            assert len(set(own_descriptors()) - set(before)) == 2  # The actor's own pipe.
+            assert holds(tensor.fill_(3), 3)
+            if forking == "publisher":
+                pagewell.pause("weights")
+                pagewell.resume("weights")
+                pagewell.publish("child", {"x": tensor})
+            assert holds(pagewell.attach("policy", timeout=60)["x"], 2) and holds(tensor, 3)
+            yield
+
+        actor = Actor(child)
+        tensor.fill_(2)
+        actor()
+        assert holds(tensor, 2)
+        return actor
+
+    def send():
+        before.extend(own_descriptors())
+        with pagewell.region("weights"):
+            tensor = filled("cpu", 5 * MIB, 1)
+        pagewell.publish("policy", {"x": tensor}, writable=True)
+        yield
+        if forking == "publisher":
+            fork_and_diverge(tensor)
+        yield
+        assert holds(tensor, 2)
+        pagewell.pause("weights")
+        yield
+
+    def receive():
+        before.extend(own_descriptors())
+        tensors = pagewell.attach("policy", timeout=60)
+        yield
+        if forking == "receiver":
+            fork_and_diverge(tensors["x"])
+        tensors.clear()
+        yield
+
+    before = []
+    with own_state_folder():
+        sender, reader = Actor(send, "cpu"), Actor(receive)
+        for actor in (sender, reader, sender, reader, sender):
+            actor()
+
+
+@with_torch
+def test_a_read_only_descriptor_cannot_be_mapped_for_writing_and_opens_one_region():
+    def send():
+        with pagewell.region("secret"):
+            pagewell.publish("secret", {"x": filled("cpu", MIB, 1)})
+        secret = pagewell.attach("secret", timeout=60)
+        for offer in state_folder().glob("offer-*"):
+            offer.unlink()
+        pagewell.publish("policy", weights("cpu"))
+        yield secret
+
+    with own_state_folder():
+        Actor(lambda: (None for _ in send()), "cpu")()
+        reader = start_receiver()
+        with Relay() as relay:
+            reader.start()
+            relay.forward(3)
+            _, passed, _, _ = socket.recv_fds(relay.ends[1], 1 << 16, 64)
+            assert len(passed) == 32
+            assert os.fstat(passed[0]).st_blocks * 512 == 32 * 2 * MIB
+            with pytest.raises(PermissionError):
+                mmap.mmap(passed[0], mmap.PAGESIZE)
+
+
+@needs_root
+@with_torch
+def test_another_user_is_refused_even_with_access_to_the_socket():
+    def as_nobody():
+        os.seteuid(NOBODY)
+        with pytest.raises(RuntimeError, match="belongs to another user"):
+            pagewell.attach("policy")
+        yield
+        with pytest.raises(RuntimeError, match="belongs to another user, uid 0"):
+            pagewell.attach("policy")
+        with connect(path) as peer:
+            assert b"another user" in peer.recv(1000)
+            assert peer.recv(1000) == b""
+        yield
+
+    importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
+
+    with own_state_folder() as folder:
+        folder.chmod(0o755)
+        start_publisher("cpu")
+        [path] = folder.glob("share-*")
+        stranger = Actor(as_nobody)
+        for mode in (0o700, 0o777):
+            path.chmod(mode)
+            stranger()
+
+
+@with_torch
+def test_many_threads_attach_through_a_state_folder_too_long_for_a_socket():
+    from concurrent.futures import ThreadPoolExecutor
+
+    with own_state_folder() as folder, ThreadPoolExecutor(4) as pool:
+        os.environ["PAGEWELL_STATE_DIR"] = str(folder / ("long " * 40))
+        sender = start_publisher("cpu")
+        assert all(pool.map(lambda _: intact(pagewell.attach("policy", timeout=60)), range(8)))
+        eventually(lambda: sender() == "paused")
+
+
+def test_a_program_that_ends_with_an_offer_and_an_attachment_leaves_nothing(tmp_path):
+    program = """
+import pagewell, torch
+pagewell.install("cpu")
+offer = pagewell.publish("policy", {"x": torch.ones(5)})
+tensors = pagewell.attach("policy", timeout=60)
+print(tensors["x"].sum().item())
+"""
+    environment = {**os.environ, "PAGEWELL_STATE_DIR": str(tmp_path)}
+    ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "5.0\n"), ended.stderr
+    assert not [*tmp_path.glob("share-*"), *tmp_path.glob("offer-*")]
