@@ -1,0 +1,140 @@
+// pagewell._core.ledger: budgets, waiting for other processes, and reading the ledgers.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+
+#include "base/host_memory.h"
+#include "device.h"
+#include "ledger/budgets.h"
+#include "ledger/waiting.h"
+#include "parts.h"
+
+namespace pagewell::bindings {
+namespace {
+
+using namespace nb::literals;
+using namespace ledger;
+
+using Gpu = std::tuple<int, std::string, std::uint64_t>;  // Its index, UUID and total.
+
+constexpr auto patience_for_turn = std::chrono::seconds{10};
+
+DeviceFacts facts_of(const Gpu& gpu) { return {.uuid = std::get<1>(gpu), .total = Bytes{std::get<2>(gpu)}}; }
+
+std::string_view text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+/// Another process's text need not be UTF-8.
+nb::object decoded(const std::string& text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+Patience interruptible(double seconds) {
+  return Patience{seconds, [] {
+                    const nb::gil_scoped_acquire locked;
+                    if (PyErr_CheckSignals() != 0) throw nb::python_error{};
+                  }};
+}
+
+void reserve(const std::string& kind, std::optional<int> index, const std::optional<nb::bytes>& budget,
+             const std::optional<Gpu>& gpu) {
+  const Device device = device_named(kind, index.value_or(0));
+  const std::optional amount = budget ? std::optional{parse_amount(text_of(*budget))} : std::nullopt;
+  const nb::gil_scoped_release unlocked;
+  std::optional<Expected> expected;
+  if (device.kind == DeviceKind::host) expected = {.index = 0, .facts = host_facts()};
+  if (gpu) expected = {.index = std::get<0>(*gpu), .facts = facts_of(*gpu)};
+  set_budget(device.kind, index, amount, expected);
+}
+
+void check_fit(const nb::bytes& budget, const std::optional<Gpu>& gpu) {
+  const Amount amount = parse_amount(text_of(budget));
+  const nb::gil_scoped_release unlocked;
+  Member member{gpu ? facts_of(*gpu) : host_facts(), true, new_identity()};
+  member.reserve(amount.of(member.device().total), new_identity());
+}
+
+nb::dict describe(const Claim& claim, const Usage& usage) {
+  nb::dict regions;
+  for (const auto& [tag, stats] : usage.tags) {
+    regions[decoded(tag)] = nb::make_tuple(raw(stats.live_bytes), raw(stats.held_bytes), raw(stats.paused_bytes));
+  }
+  nb::dict entry;
+  entry["name"] = decoded(claim.program());
+  entry["regions"] = regions;
+  for (const auto& [key, value] : {std::pair{"pid", claim.pid},
+                                   {"pid_namespace", claim.pid_namespace},
+                                   {"group", claim.group},
+                                   {"ticket", claim.ticket},
+                                   {"total", raw(claim.total)},
+                                   {"reserved", raw(claim.reserved)},
+                                   {"held", raw(claim.held)},
+                                   {"paused", raw(claim.paused)},
+                                   {"live", raw(usage.live)},
+                                   {"spilled", raw(usage.spilled)},
+                                   {"idle", raw(std::min(usage.idle, claim.held))}}) {
+    entry[key] = value;
+  }
+  return entry;
+}
+
+nb::dict read_ledgers() {
+  nb::dict devices;
+  const std::string folder = state_folder(Access::read);
+  for (const std::string& uuid : LedgerFile::uuids(folder)) {
+    const LedgerFile file{folder, uuid, Access::read};
+    const std::vector<Claim> claims = [&] {
+      const nb::gil_scoped_release unlocked;
+      const auto turn = file.take_turn(patience_for_turn);
+      return file.claims();
+    }();
+    nb::list entries;
+    for (const Claim& claim : claims) entries.append(describe(claim, file.usage(claim)));
+    devices[decoded(uuid)] = nb::make_tuple(raw(committed(claims)), entries);
+  }
+  return devices;
+}
+
+struct HeldLock {
+  std::optional<StartupLock> lock;
+};
+
+const Part part{[](nb::module_& core) {
+  nb::module_ module = core.def_submodule("ledger");
+  module.def("check_budget", [](const nb::bytes& budget) { parse_amount(text_of(budget)); }, "budget"_a);
+  module.def("check_fit", check_fit, "budget"_a, "gpu"_a.none());
+  module.def("reserve", reserve, "kind"_a, "index"_a.none(), "budget"_a.none(), "gpu"_a.none());
+  module.def(
+      "withdraw", [](const std::string& kind) { withdraw_budgets(device_named(kind, 0).kind); }, "kind"_a, Unlocked{});
+  module.def(
+      "available", [](const std::string& kind, int index) { return raw(available(device_named(kind, index))); },
+      "kind"_a, "index"_a, Unlocked{});
+  module.def(
+      "uuid", [](const std::string& kind, int index) { return open_heap(device_named(kind, index)).driver().uuid(); },
+      "kind"_a, "index"_a, Unlocked{});
+  module.def("host", [] {
+    const DeviceMemory memory = host_memory();
+    return std::tuple{host_uuid(), raw(memory.total), raw(memory.total - std::min(memory.free, memory.total))};
+  });
+  module.def("read", read_ledgers);
+  module.def(
+      "resume",
+      [](const std::vector<std::string>& tags, double seconds) { resume_in_turn(tags, interruptible(seconds)); },
+      "tags"_a, "timeout"_a, Unlocked{});
+
+  nb::class_<HeldLock>(module, "StartupLock")
+      .def(nb::init<>())
+      .def(
+          "acquire",
+          [](HeldLock& held, const std::vector<std::string>& uuids, double seconds) {
+            held.lock.emplace(uuids, interruptible(seconds));
+          },
+          "uuids"_a, "timeout"_a, Unlocked{})
+      .def("release", [](HeldLock& held) { held.lock.reset(); });
+}};
+
+}  // namespace
+}  // namespace pagewell::bindings

@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+from typing import TypeAlias, TypedDict
+
+_Gpu: TypeAlias = tuple[int, str, int]  # Its index, UUID and total.
+
+class Entry(TypedDict):
+    name: str
+    pid: int
+    pid_namespace: int
+    group: int
+    ticket: int
+    total: int
+    reserved: int
+    held: int
+    paused: int
+    live: int
+    spilled: int
+    idle: int
+    regions: dict[str, tuple[int, int, int]]  # Live, held and paused.
+
+def check_budget(budget: bytes) -> None: ...
+def check_fit(budget: bytes, gpu: _Gpu | None) -> None:
+    """On the host if there is no `gpu`. It leaves nothing reserved."""
+
+def reserve(kind: str, index: int | None, budget: bytes | None, gpu: _Gpu | None) -> None: ...
+def withdraw(kind: str) -> None: ...
+def available(kind: str, index: int) -> int: ...
+def uuid(kind: str, index: int) -> str:
+    """Opens the device."""
+
+def host() -> tuple[str, int, int]:
+    """The UUID, the total and the bytes in use."""
+
+def read() -> dict[str, tuple[int, list[Entry]]]:
+    """By UUID, the bytes that are held or reserved, and the living processes."""
+
+def resume(tags: Sequence[str], timeout: float) -> None: ...
+
+class StartupLock:
+    def acquire(self, uuids: Sequence[str], timeout: float) -> None: ...
+    def release(self) -> None: ...

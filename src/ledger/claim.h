@@ -1,0 +1,54 @@
+// What one process says about itself on one device.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "heap/stats.h"
+
+namespace pagewell::ledger {
+
+/// All that decides who may take what. It is stored as it is, so a change here needs a new `layout_version`.
+struct Claim {
+  std::uint64_t process = 0;  // Random, since a pid means nothing across containers.
+  std::uint64_t group = 0;    // The processes of a group share one budget.
+  std::uint64_t slot = 0;
+
+  std::uint64_t pid = 0;  // As the process sees it.
+  std::uint64_t pid_namespace = 0;
+  std::array<char, 16> name{};
+  Bytes total{};  // Of the device.
+
+  Bytes cap{};       // The most that the group may hold, or zero.
+  Bytes reserved{};  // The cap again, or zero for a forked child, which draws on its parent's reservation.
+  Bytes held{};
+  Bytes paused{};
+  Bytes lent{};   // The part of the reservation that others may use for now.
+  Bytes floor{};  // Counts as held, while a resume takes what it was granted.
+
+  std::uint64_t has_regions = 0;  // One once it has had any, so that it may lend its share some day.
+
+  // While it waits to resume. Tickets rise with time, and zero is none.
+  std::uint64_t ticket = 0;
+  Bytes wanted_floor{};
+  Bytes wanted_lent{};
+  Bytes idle{};
+
+  std::uint64_t answers = 0;  // Times that it has given idle pages back when asked.
+  std::uint64_t asking = 0;   // One while it waits for neighbours to do so, and cannot answer.
+
+  [[nodiscard]] std::string program() const { return {name.begin(), std::ranges::find(name, '\0')}; }
+  friend bool operator==(const Claim&, const Claim&) = default;
+};
+
+/// What changes on the warm path. It is published a moment late, and no share depends on it.
+struct Usage {
+  Bytes live{};
+  Bytes idle{};
+  Bytes spilled{};
+  std::map<std::string, RegionStats> tags;
+};
+
+}  // namespace pagewell::ledger

@@ -1,0 +1,78 @@
+#include "ledger/steward.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+
+#include "heap/suspension.h"
+
+namespace pagewell::ledger {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto period = 20ms;
+
+std::atomic<bool> exiting{false};
+std::atomic<int> in_driver{0};  // Stewards that may be calling one.
+
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_driver = 0; });
+
+void stop_for_exit() {
+  exiting = true;
+  // One may be behind a heap's lock that is never released.
+  for (const auto deadline = Clock::now() + 2s; in_driver != 0 && Clock::now() < deadline;) {
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+}  // namespace
+
+Steward::Steward(Member& member, Heap& heap, const Regions& regions)
+    : member_{&member}, heap_{&heap}, regions_{&regions} {
+  (void)std::atexit(stop_for_exit);  // Each time, since handlers run newest first and this must precede the driver's.
+  sigset_t all{};
+  sigset_t before{};
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
+  thread_ = std::jthread{[this](const std::stop_token& stop) {
+    pthread_setname_np(pthread_self(), "pagewell");
+    for (std::this_thread::sleep_for(period); !stop.stop_requested() && !exiting; std::this_thread::sleep_for(period)) {
+      attempt([this] { answer(); });
+      attempt([this] { publish(member_->mend()); });
+    }
+  }};
+}
+
+void Steward::answer() {
+  if (!sparing_ && !member_->asked()) return;
+  ++in_driver;
+  // A driver that fails has answered too.
+  sparing_ = false;
+  if (!exiting) attempt([this] { sparing_ = !heap_->spare_idle(); });
+  --in_driver;
+  if (!sparing_) member_->answer();
+}
+
+void Steward::publish(bool anew) {
+  Suspension{*heap_};  // NOLINT(bugprone-unused-raii): its end tells the member of paused blocks that were freed.
+  const Stats stats = heap_->stats();
+  const std::array now{stats.live_bytes.all.added, stats.live_bytes.all.current, stats.held_bytes.all.current,
+                       raw(stats.idle_bytes),      raw(stats.paused_bytes),      stats.spilled_bytes.current};
+  if (now == published_ && !anew) return;
+  Usage usage{.live = Bytes{stats.live_bytes.all.current},
+              .idle = stats.idle_bytes,
+              .spilled = Bytes{stats.spilled_bytes.current},
+              .tags = {}};
+  for (const auto& [tag, its] : regions_->stats(heap_)) {
+    if (its.live_bytes + its.held_bytes + its.paused_bytes == 0_B) continue;
+    usage.tags[tag] = {.live_bytes = its.live_bytes, .held_bytes = its.held_bytes, .paused_bytes = its.paused_bytes};
+  }
+  member_->publish(std::move(usage));
+  published_ = now;
+}
+
+}  // namespace pagewell::ledger

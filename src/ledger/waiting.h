@@ -1,0 +1,45 @@
+// The calls that wait for other processes.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ledger/lock_file.h"
+
+namespace pagewell::ledger {
+
+class Patience {
+ public:
+  /// `seconds` may be zero or infinite. `interrupt` runs between tries, with no lock held, and may throw.
+  explicit Patience(double seconds, std::function<void()> interrupt = {});
+
+  /// Sleeps until the next try, or returns false if the time is up.
+  [[nodiscard]] bool nap() const;
+  [[nodiscard]] double seconds() const { return seconds_; }
+
+ private:
+  double seconds_;
+  std::function<void()> interrupt_;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// `Regions::resume` on the process's regions, once their share has come back on every device. `Code::timed_out`, or
+/// `Code::wrong_state` for the last of several processes that wait for each other, leaves them paused.
+void resume_in_turn(std::span<const std::string> tags, const Patience& patience);
+
+/// Keeps every other `StartupLock` off these devices. All take them in one order, so none can deadlock.
+class StartupLock {
+ public:
+  /// `Code::timed_out` names the holder, and leaves nothing locked.
+  StartupLock(std::vector<std::string> uuids, const Patience& patience);
+  StartupLock(const StartupLock&) = delete;
+  StartupLock& operator=(const StartupLock&) = delete;
+
+ private:
+  std::list<LockFile> files_;
+};
+
+}  // namespace pagewell::ledger
