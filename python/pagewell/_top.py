@@ -1,0 +1,74 @@
+"""`pagewell top`: who holds each device."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from pagewell import _ledger
+from pagewell._replay.text import printable, size_text
+
+_REFRESH_SECONDS = 1
+_DEVICE_FIGURES = {"total": "total", "held": "held", "committed": "held or reserved", "outside": "outside"}
+
+
+def main(as_json: bool) -> None:
+    snapshot = _ledger.snapshot()
+    console = Console()
+    if as_json:
+        print(json.dumps(snapshot, indent=2))
+    elif not console.is_terminal or console.is_dumb_terminal:
+        Console(width=200).print(render(snapshot))
+    else:
+        live = Live(render(snapshot), console=console, screen=True, auto_refresh=False)
+        with contextlib.suppress(KeyboardInterrupt), live:
+            while True:
+                live.refresh()
+                time.sleep(_REFRESH_SECONDS)
+                live.update(render(_ledger.snapshot()))
+
+
+def render(snapshot: dict[str, Any]) -> Group:
+    parts: list[RenderableType] = []
+    for device in snapshot["devices"]:
+        title = " ".join(filter(None, [device["name"], device["id"]]))
+        figures = ", ".join(f"{label} {_size(device[f'{key}_bytes'])}" for key, label in _DEVICE_FIGURES.items())
+        body = _table(device["processes"]) if device["processes"] else Text("No pagewell process.", "dim")
+        parts += [Text(printable(title), "bold"), Text(figures), body, Text()]
+    return Group(*parts[:-1])
+
+
+def _table(processes: list[dict[str, Any]]) -> Table:
+    spilled = ["spilled"] if any(process["spilled_bytes"] for process in processes) else []
+    columns = ["live", "held", "paused", *spilled, "outside"]
+    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 1))
+    table.add_column("pid", justify="right", no_wrap=True)
+    table.add_column("process or region", overflow="fold")
+    for column in ["budget", *columns]:
+        table.add_column(column, justify="right", no_wrap=True)
+    for process in processes:
+        budget = size_text(process["budget_bytes"]) if process["budget_bytes"] else "-"
+        figures = [_size(process[f"{column}_bytes"]) for column in columns]
+        table.add_row(str(process["pid"]), _label(process), budget, *figures)
+        for tag, region in process["regions"].items():
+            figures = [size_text(region[f"{column}_bytes"]) for column in columns[:3]]
+            table.add_row("", Text(f"  {printable(tag)}"), "", *figures, style="cyan")
+    return table
+
+
+def _label(process: dict[str, Any]) -> Text:
+    notes = {
+        "other container": process["other_container"],
+        "shared budget": process["shares_budget_with"],
+        "waiting": process["waiting"],
+    }
+    return Text.assemble(printable(process["name"]), *((f" ({note})", "dim") for note, on in notes.items() if on))
+
+
+def _size(size: int | None) -> str:
+    return "unknown" if size is None else size_text(size)
