@@ -129,6 +129,24 @@ pagewell_status pagewell_attach(const char* name, uint32_t timeout_ms, const pag
 /* Waits for the work queued on the buffers' devices, then unmaps them. NULL is accepted and ignored. */
 pagewell_status pagewell_detach(const pagewell_attachment* attachment);
 
+/* Like pagewell_resume, but waits up to `timeout_ms`, in turn, for the share that the pause lent.
+ * PAGEWELL_WRONG_STATE if processes wait for each other. */
+pagewell_status pagewell_resume_within(const char* const* tags, size_t count, uint32_t timeout_ms);
+
+/* Opens the device and makes `budget`, such as "20GiB" or "40%", this process's cap and reservation there.
+ * PAGEWELL_OUT_OF_MEMORY, naming the holders, if it does not fit. */
+pagewell_status pagewell_set_budget(pagewell_device device, const char* budget);
+
+/* How much more this process may allocate, within its budget and beside its neighbours' shares. Opens the device. */
+pagewell_status pagewell_get_available(pagewell_device device, uint64_t* bytes);
+
+/* Opens the devices and waits up to `timeout_ms` until nobody else has their start-up locks. Sets *lock, to NULL
+ * on failure. Unlocking ends it, and ignores NULL. */
+typedef struct pagewell_startup_lock pagewell_startup_lock;
+pagewell_status pagewell_lock_startup(const pagewell_device* devices, size_t count, uint32_t timeout_ms,
+                                      pagewell_startup_lock** lock);
+void pagewell_unlock_startup(pagewell_startup_lock* lock);
+
 /* The cause and remedy of this thread's latest failure, or "". Never NULL. The thread's next failure overwrites it. */
 const char* pagewell_last_error(void);
 

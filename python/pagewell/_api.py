@@ -59,29 +59,34 @@ class Stats:
     peak_spilled_bytes: int = 0
 
 
-def install(device: str | int | torch.device | None = None) -> None:
+def install(device: str | int | torch.device | None = None, *, budget: str | int | None = None) -> None:
     """Make the heap PyTorch's allocator for "cuda" or "npu" (every such device), or "cpu". None picks for you.
 
     Call it before the first use of the device. It initialises no device, and calling it again is harmless.
     Raises RuntimeError if the heap cannot be installed, and PyTorch's allocator then stays.
-    """
-    kind = None if device is None else _parse(device)[0]
-    from pagewell import _install  # Here, so that `import pagewell` does not pay for it.
 
+    `budget`, such as "20GiB" or "40%", is a cap and a reservation on each device that the process uses, or on the one
+    that `device` numbers. It defaults to PAGEWELL_BUDGET. MemoryError names the holders if it does not fit.
+    """
+    kind, index = (None, None) if device is None else _parse(device)
+    from pagewell import _budget, _install  # Here, so that `import pagewell` does not pay for it.
+
+    amount = None if budget is None else _budget.checked(budget)
     kind = kind or _install.default_kind()
+    if amount or kind not in _installed:
+        _budget.reserve(kind, index, amount)
     if kind not in _installed:
-        _install.install(kind)
+        try:
+            _install.install(kind)
+        except BaseException:
+            _budget.withdraw(kind)
+            raise
         _installed.add(kind)
 
 
 def stats(device: str | int | torch.device | None = None) -> Stats:
     """Describe a device's heap: all zeroes if it is unused. None means the current GPU if installed, else the CPU."""
-    if device is None:
-        device = next((kind for kind in _ACCELERATORS if kind in _installed), "cpu")
-    kind, index = _parse(device)
-    if index is None:
-        runtime = getattr(sys.modules.get("torch"), kind, None)
-        index = runtime.current_device() if runtime and runtime.is_initialized() else 0
+    kind, index = _locate(device)
     regions = {tag: RegionStats(*figures) for tag, figures in _regions.stats(kind, index).items()}
     values: dict[str, Any] = {**_core.stats(kind, index), "regions": regions}
     return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
@@ -90,6 +95,17 @@ def stats(device: str | int | torch.device | None = None) -> Stats:
 def trim() -> None:
     """Give every heap's idle pages back to its device, and drop retained backups. It waits for queued GPU work."""
     _core.trim()
+
+
+def _locate(device: object) -> tuple[str, int]:
+    """A kind and a number, with None, or a kind alone, standing for the current device."""
+    if device is None:
+        device = next((kind for kind in _ACCELERATORS if kind in _installed), "cpu")
+    kind, index = _parse(device)
+    if index is None:
+        runtime = getattr(sys.modules.get("torch"), kind, None)
+        index = runtime.current_device() if runtime and runtime.is_initialized() else 0
+    return kind, index
 
 
 def _parse(device: object) -> tuple[str, int | None]:

@@ -7,6 +7,7 @@ import typer
 
 from pagewell._doctor.command import doctor
 from pagewell._replay.command import replay
+from pagewell._top_commands import metrics, top
 
 app = typer.Typer(
     help="A compact heap for accelerator memory.",
@@ -25,7 +26,7 @@ def run(
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the peaks here as JSON.")
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most that each process may hold of a device: 20GiB, 40%.")
+        str | None, typer.Option(metavar="SIZE", help="The command's cap and reservation on a device: 20GiB, 40%.")
     ] = None,
     replace: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Have these imports give pagewell's modules.")
@@ -38,4 +39,6 @@ def run(
 
 
 app.command()(replay)
+app.command()(top)
+app.command()(metrics)
 app.command()(doctor)

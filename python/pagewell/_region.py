@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Literal
 
-from pagewell import _api
+from pagewell import _api, _budget
+from pagewell._core import ledger
 from pagewell._core import region as _regions
 
 KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.Keep.nothing}
@@ -56,12 +57,19 @@ def pause(*tags: str) -> None:
     _regions.pause([checked(tag) for tag in tags])
 
 
-def resume(*tags: str) -> None:
+def resume(*tags: str, timeout: float | None = None) -> None:
     """Put memory back at the same addresses for these tags, or for all, with the contents that they keep.
 
     If it raises, nothing is resumed: MemoryError means that they do not fit, and OSError that a backup is unreadable.
+
+    With a `timeout` it waits that many seconds, in turn, for other processes to return the share that the pause lent.
+    Then it raises TimeoutError, or RuntimeError at once if they wait for this one.
     """
-    _regions.resume([checked(tag) for tag in tags])
+    names = [checked(tag) for tag in tags]
+    if timeout is None:
+        _regions.resume(names)
+    else:
+        ledger.resume(names, _budget.seconds(timeout))
 
 
 def checked(tag: object) -> str:

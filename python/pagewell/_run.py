@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pagewell import _replace, _report
+from pagewell import _budget, _replace, _report
 from pagewell._run_child import Child, exit_as
 from pagewell._run_watch import Family
 
@@ -82,12 +82,14 @@ def run(
 
 def _settings(replace: Sequence[str], budget: str | None) -> dict[str, str]:
     """The options, as the variables that carry them to the command's processes."""
-    settings = {} if budget is None else {"PAGEWELL_BUDGET": budget}
     try:
+        settings = _budget.for_command(budget)
         if pairs := _replace.pairs(replace):
             settings["PAGEWELL_RUN_REPLACE"] = _before(" ".join(pairs), "PAGEWELL_RUN_REPLACE", " ")
     except ValueError as error:
         raise _RunError(str(error), _USAGE) from None
+    except (MemoryError, OSError, RuntimeError) as error:
+        raise _RunError(str(error)) from None
     return settings
 
 

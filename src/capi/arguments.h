@@ -1,6 +1,10 @@
 // Checks of the arguments that several functions of the C interface take.
 #pragma once
 
+#include <span>
+#include <string>
+#include <vector>
+
 #include "heap/registry.h"
 #include "pagewell/pagewell.h"
 
@@ -16,6 +20,20 @@ inline Device checked_device(pagewell_device device) {
               concat("there is no device of kind ", device.kind, " and index ", device.index,
                      ". Use {PAGEWELL_CPU, 0}, or {PAGEWELL_CUDA, N} or {PAGEWELL_ASCEND, N} with N from 0 to ",
                      max_devices - 1, ".")};
+}
+
+inline std::string checked_tag(const char* tag) {
+  if (tag == nullptr) throw Error{Code::invalid_argument, "a tag is NULL. Pass the tag of a region."};
+  return tag;
+}
+
+inline std::vector<std::string> checked_tags(const char* const* tags, std::size_t count) {
+  if (tags == nullptr && count != 0) {
+    throw Error{Code::invalid_argument, "`tags` is NULL and `count` is ", count, ". Pass a count of 0 for every tag."};
+  }
+  std::vector<std::string> checked;
+  for (const char* tag : std::span{tags, count}) checked.push_back(checked_tag(tag));
+  return checked;
 }
 
 template <class Result>

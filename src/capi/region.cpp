@@ -30,20 +30,6 @@ Memory checked_memory(std::int32_t memory) {
   throw Error{Code::invalid_argument, "`memory` is ", memory, ". Use PAGEWELL_TRANSFERABLE or PAGEWELL_PLAIN."};
 }
 
-std::string checked_tag(const char* tag) {
-  if (tag == nullptr) throw Error{Code::invalid_argument, "a tag is NULL. Pass the tag of a region."};
-  return tag;
-}
-
-std::vector<std::string> checked_tags(const char* const* tags, std::size_t count) {
-  if (tags == nullptr && count != 0) {
-    throw Error{Code::invalid_argument, "`tags` is NULL and `count` is ", count, ". Pass a count of 0 for every tag."};
-  }
-  std::vector<std::string> checked;
-  for (const char* tag : std::span{tags, count}) checked.push_back(checked_tag(tag));
-  return checked;
-}
-
 void enter(const char* tag, Keep keep, bool retain, Memory memory = Memory::paged) {
   if (depth == deepest_nesting) {
     throw Error{Code::wrong_state, "regions nest at most ", deepest_nesting,

@@ -68,6 +68,7 @@ def is_ours(item):
 def run_case(item):
     """Runs in the child. Returns the reason for skipping, if the test gave one."""
     warnings.resetwarnings()
+    os.environ["PAGEWELL_STATE_DIR"] = os.path.abspath("state")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     parameters = item.callspec.params if hasattr(item, "callspec") else {}

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 from hypothesis import settings
@@ -9,3 +10,12 @@ settings.load_profile("repeatable")
 
 # Compiled PyTorch layers last between runs, and stay out of the developer's own cache.
 os.environ.setdefault("PAGEWELL_CACHE_DIR", str(Path(__file__).parents[2] / "build" / "layers"))
+
+# The tests' processes meet neither the developer's own nor another pytest worker's.
+_state = tempfile.TemporaryDirectory(prefix="pagewell-state-")
+os.environ["PAGEWELL_STATE_DIR"] = _state.name
+os.environ.pop("PAGEWELL_BUDGET", None)
+
+
+def pytest_unconfigure():
+    _state.cleanup()
