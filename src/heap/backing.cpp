@@ -271,10 +271,15 @@ void Backing::supply(const Job& job, std::uint32_t view) {
   Plan plan = plan_for(job, view);
   std::vector<Page*> touched = gather(job, plan);
   auto gathered = touched.begin();
+  const std::size_t planned_evictions = plan.evictions.size();
   for (Page*& page : plan.pages) {
     if (page != nullptr) continue;
     page = *gathered++;
-    if (!aliasing_) plan.evictions.insert(plan.evictions.end(), page->sites.begin(), page->sites.end());
+    if (aliasing_ || page->sites.empty()) continue;
+    // Its one mapping may be among those in the way already.
+    const auto in_the_way = std::span{plan.evictions}.first(planned_evictions);
+    if (std::ranges::find(in_the_way, page->sites.front()) == in_the_way.end())
+      plan.evictions.push_back(page->sites.front());
   }
   for (const Site site : plan.evictions) touched.push_back(mapping_at(site).page);
   std::ranges::sort(touched);
