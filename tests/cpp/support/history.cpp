@@ -25,7 +25,7 @@ void History::apply(const Change& change) {
 
   switch (change.kind) {
     case allocated: {
-      const Range rounded{range.start, round_up(range.size, alignment_)};
+      const Range rounded{range.start, can_.block_size(range.size)};
       std::optional<Holder> first;
       const auto like_the_first = [&](const Holder& piece) { return piece == (first ? *first : first.emplace(piece)); };
       require(held_.measure(rounded, like_the_first) == rounded.size, "a new block is not inside one segment");
@@ -59,7 +59,7 @@ bool History::has_block_in(Range range) const {
   const auto after = blocks_.lower_bound(range.end());
   if (after == blocks_.begin()) return false;
   const auto& [address, block] = *std::prev(after);
-  return address + round_up(block.requested, alignment_) > range.start;
+  return address + can_.block_size(block.requested) > range.start;
 }
 
 void History::check(const std::vector<Segment>& segments) const {

@@ -20,7 +20,7 @@ class History final : public Observer {
     friend bool operator==(const Live&, const Live&) = default;
   };
 
-  explicit History(Bytes alignment) : alignment_{alignment} {}
+  explicit History(Capabilities can) : can_{can} {}
 
   void changed(const Change& change) noexcept override;
 
@@ -41,7 +41,7 @@ class History final : public Observer {
   void apply(const Change& change);
   [[nodiscard]] bool has_block_in(Range range) const;
 
-  Bytes alignment_;
+  Capabilities can_;
   RangeMap<Holder> held_;
   std::map<Address, Live> blocks_;
   std::string first_error_;

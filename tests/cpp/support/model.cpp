@@ -56,7 +56,7 @@ void Model::claim_memory(Owned& owned) {
 }
 
 Model::Owned& Model::add(const Block& block, RegionId region) {
-  require(raw(block.address) % raw(alignment_) == 0, "a misaligned block at ", block.address);
+  require(raw(block.address) % raw(can_.alignment) == 0, "a misaligned block at ", block.address);
   const auto next = owned_.lower_bound(block.address + block.size);
   require(next == owned_.begin() || std::prev(next)->second.range().end() <= block.address, "the block at ",
           block.address, " shares addresses with a live one");
@@ -134,7 +134,7 @@ void Model::reset_totals() {
 Bytes Model::rounded(Range requested, PoolId pool) const {
   const auto segment = source_segments_.find(requested.start);
   const bool whole = whole_pools_.contains(pool) && segment != source_segments_.end();
-  return whole ? segment->second : round_up(requested.size, alignment_);
+  return whole ? segment->second : can_.block_size(requested.size);
 }
 
 std::vector<Block> Model::pool_blocks(PoolId pool) const {
@@ -213,7 +213,8 @@ void Model::check_memory(const Stats& stats, const std::vector<Segment>& segment
     shown += segment.range.size;
     if (segment.pool != PoolId{}) in_pools += segment.range.size;
   }
-  require(shown + usage.unmapped_bytes == held + usage.mapped_host_bytes, "the segments sum to ", shown, " but ", held,
+  const Bytes mapped = held + usage.mapped_host_bytes - usage.unmapped_bytes;
+  require(shown == mapped || (late_unmaps_ && shown < mapped), "the segments sum to ", shown, " but ", held,
           " is held");
   require(stats.pinned_bytes <= in_pools, "pinned_bytes is more than the pools' segments");
   require(stats.idle_bytes + stats.pinned_bytes <= held, "idle and pinned bytes are more than is held");

@@ -29,7 +29,7 @@ class Model final : public Observer {
     [[nodiscard]] bool paused() const { return physical.empty(); }
   };
 
-  Model(const FakeDevice& device, Bytes alignment) : device_{device}, alignment_{alignment}, history_{alignment} {}
+  Model(const FakeDevice& device, Capabilities can) : device_{device}, can_{can}, history_{can} {}
 
   void changed(const Change& change) noexcept override;
 
@@ -43,6 +43,8 @@ class Model final : public Observer {
   /// Without `kept`, the region's blocks must be zeroes.
   void resume(RegionId region, bool kept);
   void keep_segments_whole(PoolId pool) { whole_pools_.insert(pool); }
+  /// A driver that unmaps a page a call may leave some mapped while its calls fail.
+  void allow_late_unmaps() { late_unmaps_ = true; }
   void reset_peaks();
   void reset_totals();
 
@@ -66,7 +68,8 @@ class Model final : public Observer {
   void check_memory(const Stats& stats, const std::vector<Segment>& segments) const;
 
   const FakeDevice& device_;
-  Bytes alignment_;
+  Capabilities can_;
+  bool late_unmaps_ = false;
   History history_;
   std::map<Address, Owned> owned_;
   std::map<Address, Owned> freed_but_leased_;

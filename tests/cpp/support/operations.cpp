@@ -10,6 +10,7 @@
 #include "heap/heap.h"
 #include "region/janitor.h"
 #include "region/spill.h"
+#include "support/acl_bridge.h"
 #include "support/fake_budget.h"
 #include "support/fake_device.h"
 #include "support/model.h"
@@ -19,7 +20,8 @@
 namespace pagewell::testing {
 namespace {
 
-constexpr unsigned regions_bit = 2;  // Of the second byte.
+constexpr unsigned regions_bit = 2;        // Of the second byte.
+constexpr unsigned first_ascend_kind = 8;  // From here on, the heap uses the real Ascend driver.
 
 struct Word {
   std::uint8_t kind;
@@ -42,7 +44,9 @@ class Interpreter {
         uses_pools_{header.c % 4 != 0},
         uses_regions_{(header.a & regions_bit) != 0},
         lasting_fault_{fault && fault->lasting} {
-    heap_.emplace(device_.open_driver());
+    if (header.kind % device_kinds >= first_ascend_kind) acl_.emplace(device_);
+    if (acl_ && lasting_fault_) model_.allow_late_unmaps();
+    heap_.emplace(acl_ ? open_ascend_driver(0) : device_.open_driver());
     heap_->observe(&model_);
     peer_heap_->observe(&peer_model_);
     // Copying a real device's pages would take all the time.
@@ -106,6 +110,7 @@ class Interpreter {
     heap_.reset();
     peer_heap_.reset();
     require_no_violation();
+    acl_.reset();
     require(budget_.taken == 0_B, "the heap kept some of its budget");
     for (const FakeDevice::Usage& usage : {device_.usage(), peer_.usage()}) {
       require(usage == FakeDevice::Usage{.pins = lasting_fault_ ? usage.pins : 0}, "the heap leaked");
@@ -115,6 +120,7 @@ class Interpreter {
   void require_no_violation() const {
     const auto violations = machine_.violations();
     if (!violations.empty()) throw Broken{violations.front()};
+    if (acl_) AclBridge::require_no_violation();
   }
 
  private:
@@ -710,9 +716,10 @@ class Interpreter {
   FakeDevice device_{machine_, 0, can_, total_};
   FakeDevice peer_{machine_, 1, can_, total_};
   FakeBudget budget_{machine_};
-  Model peer_model_{peer_, can_.alignment};
+  std::optional<AclBridge> acl_;
+  Model peer_model_{peer_, can_};
   std::optional<Heap> peer_heap_{peer_.open_driver()};
-  Model model_{device_, can_.alignment};
+  Model model_{device_, can_};
   std::optional<Heap> heap_;
   std::optional<RegionModel> regions_;
 
@@ -768,6 +775,10 @@ Capabilities capabilities_for(std::uint8_t byte) {
       return can;
     case 6:
       return without_aliasing(cuda_capabilities);
+    case first_ascend_kind:
+      return ascend_capabilities();
+    case first_ascend_kind + 1:
+      return ascend_capabilities(can.small_page);
     default:  // Like the host.
       can.asynchronous = false;
       can.overcommits = true;

@@ -18,7 +18,7 @@ namespace pagewell::testing {
 inline constexpr std::size_t word_size = 4;
 
 /// The first byte of a program, modulo this, picks the device.
-inline constexpr std::uint8_t device_kinds = 8;
+inline constexpr std::uint8_t device_kinds = 10;
 Capabilities capabilities_for(std::uint8_t byte);
 
 struct Outcome {
