@@ -59,7 +59,9 @@ class Stats:
     peak_spilled_bytes: int = 0
 
 
-def install(device: str | int | torch.device | None = None, *, budget: str | int | None = None) -> None:
+def install(
+    device: str | int | torch.device | None = None, *, budget: str | int | None = None, spill: bool = False
+) -> None:
     """Make the heap PyTorch's allocator for "cuda" or "npu" (every such device), or "cpu". None picks for you.
 
     Call it before the first use of the device. It initialises no device, and calling it again is harmless.
@@ -67,21 +69,24 @@ def install(device: str | int | torch.device | None = None, *, budget: str | int
 
     `budget`, such as "20GiB" or "40%", is a cap and a reservation on each device that the process uses, or on the one
     that `device` numbers. It defaults to PAGEWELL_BUDGET. MemoryError names the holders if it does not fit.
+
+    With `spill`, what passes the budget or the device's memory goes to host memory. It then stays on.
     """
     kind, index = (None, None) if device is None else _parse(device)
-    from pagewell import _budget, _install  # Here, so that `import pagewell` does not pay for it.
+    from pagewell import _budget, _install, _spill  # Here, so that `import pagewell` does not pay for it.
 
     amount = None if budget is None else _budget.checked(budget)
     kind = kind or _install.default_kind()
     if amount or kind not in _installed:
         _budget.reserve(kind, index, amount)
-    if kind not in _installed:
-        try:
+    try:
+        _spill.configure(kind, wanted=spill, budgeted=amount is not None)
+        if kind not in _installed:
             _install.install(kind)
-        except BaseException:
+            _installed.add(kind)
+    finally:
+        if kind not in _installed:
             _budget.withdraw(kind)
-            raise
-        _installed.add(kind)
 
 
 def stats(device: str | int | torch.device | None = None) -> Stats:
