@@ -51,9 +51,9 @@ PYTHON_LAYERS = [
         "_spill",
     ],
     ["accelerator", "_accelerator*"],
-    ["_core"],
+    ["_core", "_text"],
 ]
-WORKS_WITHOUT_PYTORCH = ["__main__", "_cli", "_replay", "_report*"]
+WORKS_WITHOUT_PYTORCH = ["__main__", "_cli", "_replay", "_report*", "_text"]
 OUTSIDE_THE_PACKAGE = {"benchmarks", "examples", "scripts", "tests"}
 
 
