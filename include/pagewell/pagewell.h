@@ -47,6 +47,8 @@ typedef struct pagewell_stats {
   uint64_t idle_bytes;   /* Held in pages that any block may take. */
   uint64_t pinned_bytes; /* Held for private pools, such as those of CUDA graphs. */
   uint64_t driver_calls;
+  uint64_t spilled_bytes; /* In host pages under blocks. They do not count as held. */
+  uint64_t peak_spilled_bytes;
 } pagewell_stats;
 
 /* Sets *pointer to a block of `size` bytes, ready for work queued on `stream` from now on, or to NULL on failure.
@@ -66,6 +68,14 @@ pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats
 
 /* Waits for every open device, then gives its idle pages back, and drops retained backups. */
 pagewell_status pagewell_trim(void);
+
+/* From now on, each device of this kind, open or not, uses host memory for blocks that pass its budget or its memory.
+ * Host pages are slow to make, so unless `likely` is zero, a thread makes some ahead. Set the budget first. */
+pagewell_status pagewell_enable_spill(int32_t kind, int32_t likely);
+
+/* Waits for each device that has spilled, then moves back what fits. No other thread may use blocks meanwhile. Sets
+ * *left to the bytes that stay in host memory. */
+pagewell_status pagewell_unspill(uint64_t* left);
 
 /* Where a region's contents wait while it is paused. With PAGEWELL_KEEP_NOTHING they return zeroed. */
 enum { PAGEWELL_KEEP_HOST = 0, PAGEWELL_KEEP_DISK = 1, PAGEWELL_KEEP_NOTHING = 2 };
