@@ -9,6 +9,7 @@
 #include "npu/routes.h"
 #include "npu/task_queue.h"
 #include "region/current.h"
+#include "region/margin.h"
 
 namespace pagewell::npu {
 namespace {
@@ -99,7 +100,7 @@ void* allocate(Bytes size, int device, void* stream) {
   }
   Address address{};
   try {
-    address = heap.allocate(request);
+    address = allocate_heeding_margin(heap, request);
     report_failed_launch();
   } catch (const Error& error) {
     heap.free(address);
