@@ -1,12 +1,16 @@
 """Real processes that a test drives step by step, and a relay that stands between two of them."""
 
+import contextlib
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import select
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -32,6 +36,8 @@ class Actor:
             try:
                 self.pipe.close()
                 _die_with_parent()
+                faulthandler.disable()  # Some are meant to crash.
+                sys.modules["torch"].set_num_threads(1)
                 if own_pids:
                     _enter_pid_namespace()
                 if install:
@@ -120,6 +126,14 @@ def eventually(condition):
 
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+@contextlib.contextmanager
+def own_state_folder():
+    """For a test in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PAGEWELL_STATE_DIR"] = folder
+        yield Path(folder)
 
 
 def state_folder():

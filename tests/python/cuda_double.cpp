@@ -43,6 +43,8 @@ cudaError_t give(Value* out, Source value) {
 
 }  // namespace
 
+// Beside sharing_double.cpp, the real registry and the real CUDA driver serve.
+#ifndef REAL_HEAPS
 namespace pagewell {
 
 Heap* find_heap(Device device) noexcept {
@@ -69,6 +71,7 @@ Regions& process_regions() {
 }
 
 }  // namespace pagewell
+#endif
 
 namespace c10::cuda {
 bool hasPrimaryContext(signed char device) { return heaps.at(device) != nullptr; }

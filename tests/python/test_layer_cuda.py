@@ -27,13 +27,13 @@ if not HAS_RUNTIME or "cuda-toolkit" not in str(importlib.metadata.requires("tor
 torch = double = None
 
 
-def start_parent():
+def start_parent(*more_arguments):
     root = Path(importlib.metadata.distribution("torch").locate_file("torch"))
     includes = _layer_command.cuda_includes(_layer_command.TorchBuild(root, "", "", "13"))
     libraries = _layer.PACKAGE / "lib"
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("cuda_double.cpp"), f"{folder}/double.so"
-        compiling = ["c++", "-std=c++20", "-fPIC", "-shared", f"-I{_layer.SOURCES}", *includes, source]
+        compiling = ["c++", "-std=c++20", "-fPIC", "-shared", f"-I{_layer.SOURCES}", *includes, source, *more_arguments]
         subprocess.run(
             [*compiling, f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lpagewell", "-o", library], check=True
         )

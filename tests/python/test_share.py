@@ -1,6 +1,5 @@
 """`publish` and `attach` on CPU tensors, between real processes."""
 
-import contextlib
 import faulthandler
 import importlib
 import mmap
@@ -9,13 +8,12 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 import share_cases
-from actors import Actor, Relay, connect, eventually, pid_namespaces_work, state_folder
+from actors import Actor, Relay, connect, eventually, own_state_folder, pid_namespaces_work, state_folder
 from isolation import with_torch
 from share_cases import MIB, filled, holds, intact, start_publisher, start_receiver, weights
 
@@ -23,17 +21,6 @@ import pagewell
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it changes user")
-
-
-@contextlib.contextmanager
-def own_state_folder():
-    import torch
-
-    torch.set_num_threads(1)
-    faulthandler.disable()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["PAGEWELL_STATE_DIR"] = folder
-        yield Path(folder)
 
 
 def shared_mappings():
@@ -200,14 +187,14 @@ def test_a_read_only_descriptor_cannot_be_mapped_for_writing_and_opens_one_regio
     def send():
         with pagewell.region("secret"):
             pagewell.publish("secret", {"x": filled("cpu", MIB, 1)})
-        secret = pagewell.attach("secret", timeout=60)
+        _secret = pagewell.attach("secret", timeout=60)
         for offer in state_folder().glob("offer-*"):
             offer.unlink()
         pagewell.publish("policy", weights("cpu"))
-        yield secret
+        yield
 
     with own_state_folder():
-        Actor(lambda: (None for _ in send()), "cpu")()
+        Actor(send, "cpu")()
         reader = start_receiver()
         with Relay() as relay:
             reader.start()

@@ -1,0 +1,315 @@
+"""The CUDA side of sharing and the transfer allocators, on the doubles: real processes and memory, but no kernel."""
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import pytest
+from actors import Actor, descriptors, eventually, own_state_folder
+from isolation import isolated
+from test_layer_cuda import MIB, block, start_parent
+
+import pagewell
+from pagewell import allocator
+from pagewell.allocator import BarexAllocator, MemoryBackend, NVLinkAllocator
+
+HERE = Path(__file__).parent
+SIZES = (0.25, 1, 3, 100)  # MiB.
+DRIVER = (
+    HERE / "sharing_double.cpp",
+    HERE / "libcuda_double.cpp",
+    "-DREST",
+    "-DREAL_HEAPS",
+    "-Wl,-soname,libcuda.so.1",
+)
+
+on_doubles = isolated(partial(start_parent, *DRIVER))
+
+
+def count(name):
+    return getattr(ctypes.CDLL(None), f"double_{name}")()
+
+
+def marked(mib, value, device="cuda"):
+    tensor = block(mib, device)
+    for end in ends(tensor):
+        end.value = value
+    return tensor
+
+
+def ends(tensor):
+    return [ctypes.c_uint8.from_address(tensor.data_ptr() + offset) for offset in (0, tensor.nbytes - 1)]
+
+
+def marks(tensors):
+    return [{end.value for end in ends(tensor)} for tensor in tensors]
+
+
+def nothing_is_left():
+    import torch
+
+    torch.cuda.ipc_collect()
+    torch.cuda.empty_cache()
+    return count("allocations") == 0
+
+
+@pytest.mark.parametrize("memory", ["paged", "transferable", "plain"])
+@on_doubles
+def test_attaching_exports_each_page_once_and_finds_the_device_by_its_uuid(memory):
+    def send():
+        with pagewell.region("weights", memory=memory):
+            tensors = {str(index): marked(mib, index, "cuda:1") for index, mib in enumerate(SIZES * 2)}
+        pieces = pagewell._core.stats("cuda", 1)["pages_mapped"]
+        with pagewell.publish("policy", tensors):
+            assert count("waits") == 1
+            yield
+            assert count("exports") == {"paged": pieces, "transferable": len(tensors), "plain": 0}[memory]
+            yield
+        del tensors
+        assert not nothing_is_left()
+        yield
+        eventually(nothing_is_left)
+        yield
+
+    def receive():
+        os.environ["DOUBLE_FIRST_GPU"] = "1"
+        tensors = list(pagewell.attach("policy", timeout=60).values())
+        assert {str(tensor.device) for tensor in tensors} == {"cuda:0"}
+        yield
+        assert marks(tensors) == [{index} for index in range(8)] and count("waits") == 0
+        del tensors
+        assert (count("waits"), count("allocations")) == (1, 0)
+        yield
+
+    def without_the_gpu():
+        os.environ["DOUBLE_FIRST_GPU"] = "2"
+        with pytest.raises(RuntimeError, match=r"GPU-01010101.*cannot see"):
+            pagewell.attach("policy", timeout=60)
+        yield
+
+    with own_state_folder():
+        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+        for actor in (sender, reader, sender, Actor(without_the_gpu), sender, reader, sender):
+            actor()
+
+
+@on_doubles
+def test_a_drop_during_a_capture_waits_and_a_death_ends_the_lease():
+    import torch
+
+    def send():
+        with pagewell.region("weights", keep=None):
+            pagewell.publish("policy", {"x": marked(1, 1)})
+        yield
+        with pytest.raises(RuntimeError, match="mapped by"):
+            pagewell.pause()
+        yield
+        pagewell.pause()
+        assert not [path for path in Path("/proc/self/fd").iterdir() if "memfd:device" in os.path.realpath(path)]
+        yield
+
+    def receive():
+        tensors = pagewell.attach("policy", timeout=60)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            before = count("waits"), count("allocations")
+            tensors.clear()
+            assert (count("waits"), count("allocations")) == before
+        yield
+        tensors = pagewell.attach("policy", timeout=60)
+        assert count("allocations") == before[1]  # One mapping went, and one came.
+        yield
+        ends(tensors["x"])[0].value = 2
+
+    with own_state_folder():
+        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+        for actor in (sender, reader, sender, reader):
+            actor()
+        reader.start()
+        assert reader.wait() == -signal.SIGSEGV
+        sender()
+
+
+@pytest.mark.parametrize(
+    ("memory", "heap"), [("paged", "cuda"), ("transferable", "cuda"), ("plain", "cuda"), ("plain", None)]
+)
+@on_doubles
+def test_reduced_tensors_reach_another_process(memory, heap):
+    def send():
+        with pagewell.region("weights", memory=memory):
+            tensors = [marked(mib, index) for index, mib in enumerate(SIZES)]
+        yield bytes(ForkingPickler.dumps([*tensors, tensors[-1][5:]]))
+        assert marks(tensors[:1]) == [{0, 7}]
+        del tensors
+        assert not nothing_is_left()
+        yield
+        eventually(nothing_is_left)
+        yield
+
+    def receive():
+        *tensors, view = pickle.loads((yield))
+        assert marks(tensors) == [{index} for index in range(len(SIZES))]
+        assert view.untyped_storage() is tensors[-1].untyped_storage()
+        ends(tensors[0])[0].value = 7
+        yield
+        del tensors, view
+        assert count("allocations") == 0
+        yield
+
+    with own_state_folder():
+        sender, reader = Actor(send, "cuda"), Actor(receive, heap)
+        reader()
+        reader(sender())
+        for actor in (sender, reader, sender):
+            actor()
+
+
+@on_doubles
+def test_a_stream_of_tensors_reuses_descriptors_and_leaves_none():
+    def send():
+        ForkingPickler.dumps(marked(1, 0))  # It stays on its way, and so holds PyTorch's counters open.
+        before = descriptors()
+        for index in range(200):
+            yield bytes(ForkingPickler.dumps(marked(0.25, index)))
+        assert count("exports") < 100  # A pause of the machine empties the cache.
+        eventually(lambda: descriptors() == before)
+        yield
+
+    def receive():
+        before = descriptors()
+        for index in range(200):
+            assert marks([pickle.loads((yield))]) == [{index}]
+        assert descriptors() == before
+        yield
+
+    with own_state_folder():
+        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+        reader()
+        for _ in range(200):
+            reader(sender())
+        sender()
+
+
+@on_doubles
+def test_handles_that_cannot_be_opened_say_why():
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    def send():
+        yield reduce_tensor(marked(1, 1))
+
+    def receive(*cases):
+        for changed, words in cases:
+            with pytest.raises(RuntimeError, match=words):
+                rebuild(*arguments[:7], changed, *arguments[8:])
+        yield
+
+    with own_state_folder():
+        sender = Actor(send, "cuda")
+        rebuild, arguments = sender()
+        handle = arguments[7]
+        Actor(partial(receive, (handle, "future version of torch")))()
+        guessed = handle[:72] + bytes(8) + handle[80:]
+        spoilt = (handle[:-1], "truncated"), (b"\2e" + bytes(99), "expandable"), (guessed, "freed, resized or moved")
+        Actor(partial(receive, *spoilt), "cuda")()
+        sender.kill()
+        Actor(partial(receive, (handle, "its owner has ended")), "cuda")()
+
+
+@pytest.mark.parametrize(("installed", "fabric"), [(True, False), (False, True)])
+@on_doubles
+def test_the_nvlink_allocator_serves_a_pool_with_or_without_the_heap(installed, fabric, tmp_path):
+    import torch
+
+    os.dup2(os.open(tmp_path / "errors", os.O_WRONLY | os.O_CREAT), 2)
+    if installed:
+        pagewell.install()
+    if fabric:
+        os.environ["DOUBLE_FABRIC"] = "1"
+    assert NVLinkAllocator.detect_mem_backend() == MemoryBackend(fabric)
+    chosen = NVLinkAllocator.get_allocator("cuda")
+    assert chosen is NVLinkAllocator.get_allocator("cuda") is not NVLinkAllocator.get_allocator(torch.device("cuda:0"))
+    torch.cuda.init()
+    pool = torch.cuda.MemPool(chosen.allocator())
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [marked(1, 1), marked(100, 2)]
+    assert marks(tensors) == [{1}, {2}]
+    assert torch.cuda.memory_reserved() == 102 * MIB
+    assert count("fabric_allocations") == (3 if fabric else 0)
+    del tensors, pool
+    assert nothing_is_left() and count("waits") >= 2
+    assert (tmp_path / "errors").read_text().count("cannot create fabric handles") == (0 if fabric else 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "mc_nvlink_malloc mc_nvlink_free mc_probe_fabric_support",
+        "mc_allocator_malloc mc_allocator_free mc_allocator_probe",
+    ],
+)
+@on_doubles
+def test_the_nvlink_librarys_symbols(names, tmp_path):
+    os.dup2(os.open(tmp_path / "errors", os.O_WRONLY | os.O_CREAT), 2)
+    allocate, free, probe = (getattr(ctypes.CDLL(NVLinkAllocator._get_so_path()), name) for name in names.split())
+    allocate.restype, allocate.argtypes = ctypes.c_void_p, (ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p)
+    free.argtypes = ctypes.c_void_p, *allocate.argtypes
+    assert (probe(0), probe(2)) == (0, 2)
+    address = allocate(0, 1, None)
+    ctypes.memset(address, 1, 2 * MIB)
+    assert address % (2 * MIB) == 0
+    assert [allocate(size, device, None) for size, device in ((-1, 0), (1 << 40, 0), (1, 2))] == [None] * 3
+    for pointer in (None, address, address):
+        free(pointer, 0, -1, None)
+    assert count("allocations") == 0
+    errors = (tmp_path / "errors").read_text()
+    assert (errors.count("allocating transferable memory failed"), errors.count("was freed already")) == (3, 1)
+
+
+BAREX = """
+static char* next = (char*)(1L << 40);
+long segments;
+void* u2mm_alloc_wrapperSUFFIX(long size, int device, void* stream) { ++segments; return (next += size) - size; }
+void u2mm_free_wrapperSUFFIX(void* pointer, long size, int device, void* stream) { --segments; }
+"""
+
+
+@pytest.mark.parametrize(("suffix", "folder"), [("", "system"), ("_with_stream", "mooncake")])
+@on_doubles
+def test_the_barex_allocator_loads_a_double_of_the_vendors_library(suffix, folder, tmp_path):
+    import torch
+
+    if suffix:
+        pagewell.install()
+    allocator._SYSTEM_FOLDERS = (str(tmp_path / "system"),)
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "__init__.py").write_text("raise RuntimeError('it must not be imported')")
+    sys.path.append(str(tmp_path))
+    with pytest.raises(ImportError, match=r"BarexAllocator requires libaccl_barex\.so"):
+        BarexAllocator.get_allocator("cuda")
+    library = tmp_path / folder / "libaccl_barex.so"
+    library.write_text("not a library")
+    with pytest.raises(OSError, match="libaccl_barex"):
+        BarexAllocator.get_allocator("cuda")
+    source = BAREX.replace("SUFFIX", suffix)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    torch.cuda.init()
+    pool = torch.cuda.MemPool(BarexAllocator.get_allocator("cuda").allocator())
+    segments = ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "segments")
+    with torch.cuda.use_mem_pool(pool):
+        assert block(100).data_ptr() == 1 << 40
+    assert segments.value == 1 and not NVLinkAllocator._instances
+    del pool
+    assert segments.value == 0
+
+
+def test_run_replaces_mooncakes_module_and_probing_never_raises():
+    program = "from mooncake.allocator import NVLinkAllocator as A; print(A.__module__, A.detect_mem_backend().name)"
+    command = [sys.executable, "-m", "pagewell", "run", "--replace", "mooncake.allocator", "--"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.check_output([*command, sys.executable, "-c", program], env=environment, text=True)
+    assert output == "pagewell.allocator UNKNOWN\n"
