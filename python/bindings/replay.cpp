@@ -44,11 +44,13 @@ void bind(const nb::module_& module) {
                                  points,
                                  ascend ? ascend_capabilities() : cuda_capabilities};
            })
+      .def("spill_past", [](Player& player, std::uint64_t budget) { player.spill_past(Bytes{budget}); })
       .def(
           "advance", [](Player& player) { return player.advance(turn); }, nb::call_guard<nb::gil_scoped_release>())
       .def("curve", [](const Player& player) { return tuples(player.curve()); })
       .def("marks", [](const Player& player) { return tuples(player.marks()); })
       .def("peak_held", [](const Player& player) { return raw(player.heap().stats().highest_held_bytes); })
+      .def("peak_spilled", [](const Player& player) { return player.heap().stats().spilled_bytes.peak; })
       .def("driver_calls", [](const Player& player) { return player.heap().stats().driver_calls; });
 }
 

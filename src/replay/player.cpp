@@ -35,6 +35,11 @@ Player::Player(Script script, std::size_t points, Capabilities capabilities)
   if (script_.reserved > max_bytes) too_large("reserved");
 }
 
+void Player::spill_past(Bytes budget) {
+  heap_.set_limit(budget);
+  heap_.set_spill_limit(max_bytes * 4);
+}
+
 double Player::advance(std::chrono::nanoseconds time) {
   const auto deadline = std::chrono::steady_clock::now() + time;
   const std::size_t count = script_.steps.size();

@@ -57,6 +57,9 @@ class Player {
   /// The curve will have at most `points` samples after the first.
   Player(Script script, std::size_t points, Capabilities capabilities = cuda_capabilities);
 
+  /// From now on the heap holds at most `budget`, and spills the rest. What cannot spill is `Code::out_of_memory`.
+  void spill_past(Bytes budget);
+
   /// Plays for about `time`, at least one step, and returns the fraction done: exactly 1 at the end.
   double advance(std::chrono::nanoseconds time);
 

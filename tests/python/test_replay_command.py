@@ -85,6 +85,28 @@ def test_json_has_the_largest_device_on_top(replay):
     assert json.loads(replay(two, "--json", "--device", "0")[1]) == report["others"][0] | {"others": []}
 
 
+@pytest.mark.parametrize(("budget", "limit", "spilled"), [("2 gib", 2 * GIB, GIB), ("4GiB", 4 * GIB, 0)])
+def test_a_budget_shows_what_would_spill(replay, budget, limit, spilled):
+    report = json.loads(replay(GOOD, "--json", "--budget", budget)[1])
+    assert report["peak_held_bytes"] <= report["budget_bytes"] == limit
+    assert spilled <= report["peak_spilled_bytes"] <= 1.1 * spilled
+    text = " ".join(replay(GOOD, "--budget", budget)[1].split())
+    assert ("Spilled to the host 1." in text) == ("it needs --spill" in text) == bool(spilled)
+
+
+@pytest.mark.parametrize(
+    ("budget", "reason"),
+    [("40 % ", "does not tell the device's size"), ("20", "has no unit"), ("", "not a size"), ("\udcff", "not a size")],
+)
+def test_a_budget_must_be_a_size(replay, budget, reason):
+    refused(replay(GOOD, "--budget", budget), reason)
+
+
+def test_a_graphs_pool_does_not_spill(replay):
+    pooled = {"segments": [segment(segment_pool_id=(1, 0))]}
+    refused(replay(pooled, "--budget", "1GiB"), "too small even with spill")
+
+
 def test_a_pipe_is_read_without_pytorch_numpy_or_matplotlib():
     hide = "import sys; sys.modules.update(torch=None, numpy=None, matplotlib=None); import pagewell._cli as c; c.app()"
     command = [sys.executable, "-c", hide, "replay", "/dev/stdin", "--json"]

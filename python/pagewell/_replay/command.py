@@ -18,8 +18,11 @@ def replay(
     device: Annotated[
         int | None, typer.Option(metavar="N", help="Replay this device alone. By default, all, the largest first.")
     ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Show how much would spill past this budget, such as 20GiB.")
+    ] = None,
 ) -> None:
     """Show what pagewell would hold for a PyTorch memory snapshot. Needs no GPU."""
     from pagewell._replay import console
 
-    raise typer.Exit(console.main(snapshot, as_json, plot, device))
+    raise typer.Exit(console.main(snapshot, as_json, plot, device, budget))

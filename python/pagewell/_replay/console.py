@@ -1,30 +1,34 @@
 """What the command shows: progress and errors on stderr, the table or the JSON on stdout."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pagewell._core import size_text
 from pagewell._replay import Progress, ReplayError
 from pagewell._replay.simulate import simulate
-from pagewell._replay.text import printable
+from pagewell._text import printable
 
 _LOG_SECONDS = 2.0
 
 
-def main(snapshot: Path, as_json: bool, plot_path: Path | None, device: int | None) -> int:
+def main(snapshot: Path, as_json: bool, plot_path: Path | None, device: int | None, budget: str | None) -> int:
     """Returns the exit status. rich and matplotlib are slow to import, so each is loaded only when used."""
-    subject = plot_path  # The file that an error is about.
+    subject: object = "--budget"  # What an error is about.
     try:
+        limit = None if budget is None else _bytes_in(budget)
+        subject = plot_path
         if plot_path:
             from pagewell._replay import plot
 
             plot.check(plot_path, snapshot)
         subject = snapshot
         with _progress_bar() if sys.stderr.isatty() else _progress_log() as progress:
-            outcomes = simulate(snapshot, device, progress)
+            outcomes = simulate(snapshot, device, progress, budget=limit)
         if as_json:
             print(json.dumps({**outcomes[0].figures(), "others": [one.figures() for one in outcomes[1:]]}, indent=2))
         else:
@@ -38,6 +42,15 @@ def main(snapshot: Path, as_json: bool, plot_path: Path | None, device: int | No
         print(printable(f"pagewell: {subject}: {error}"), file=sys.stderr)
         return 1
     return 0
+
+
+def _bytes_in(budget: str) -> int:
+    if budget.rstrip().endswith("%"):
+        raise ReplayError(f"a snapshot does not tell the device's size, so '{budget}' is unknown. Give a size: 20GiB.")
+    try:
+        return size_text.parse(os.fsencode(budget), "the budget")
+    except ValueError as error:
+        raise ReplayError(str(error)) from None
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pagewell._replay import ReplayError
 from pagewell._replay.simulate import Outcome
-from pagewell._replay.text import printable, size_text, unit_for
+from pagewell._text import printable, size_text, unit_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

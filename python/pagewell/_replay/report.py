@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pagewell._replay.simulate import Outcome
-from pagewell._replay.text import printable, size_text
+from pagewell._text import printable, size_text
 
 
 def show(name: str, outcomes: list[Outcome]) -> None:
@@ -37,6 +37,8 @@ def _table(outcome: Outcome) -> Table:
     ):
         beside_live = (size_text(size - live), f"{size / live:.3f}") if 0 < live <= size else ()
         table.add_row(label, size_text(size), *beside_live, style=style)
+    if outcome.peak_spilled_bytes:
+        table.add_row("Spilled to the host", size_text(outcome.peak_spilled_bytes), style="bold")
     return table
 
 
@@ -49,6 +51,9 @@ def _verdict(outcome: Outcome) -> str:
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
+    if outcome.budget_bytes is not None:
+        needs = "it needs --spill" if outcome.peak_spilled_bytes else "nothing spills"
+        yield f"In a budget of {size_text(outcome.budget_bytes)}, {needs}."
     if len(outcome.curve) <= 2:
         yield (
             "There is next to no history, so these figures are for the moment of the snapshot. "

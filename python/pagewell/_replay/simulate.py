@@ -10,6 +10,7 @@ from pagewell._replay import Progress, ReplayError
 from pagewell._replay.load import TOO_LONG, load
 from pagewell._replay.script import Failure, Script, write_script
 from pagewell._replay.snapshot import recordings
+from pagewell._text import size_text
 
 _CURVE_POINTS = 1500  # About one for each column of the plot.
 
@@ -30,6 +31,8 @@ class Outcome:
     peak_live_bytes: int
     peak_held_bytes: int
     recorded_peak_reserved_bytes: int
+    budget_bytes: int | None
+    peak_spilled_bytes: int
     driver_calls: int
     older_blocks: int
     older_bytes: int
@@ -47,6 +50,8 @@ class Outcome:
             "peak_live_bytes": self.peak_live_bytes,
             "peak_held_bytes": self.peak_held_bytes,
             "recorded_peak_reserved_bytes": self.recorded_peak_reserved_bytes,
+            "budget_bytes": self.budget_bytes,
+            "peak_spilled_bytes": self.peak_spilled_bytes,
             "driver_calls": self.driver_calls,
             "oom_events": len(self.failures),
             "warnings": self.warnings,
@@ -54,20 +59,28 @@ class Outcome:
 
 
 def simulate(
-    path: Path, device: int | None = None, progress: Progress = lambda stage, done: None, *, ascend: bool = False
+    path: Path,
+    device: int | None = None,
+    progress: Progress = lambda stage, done: None,
+    *,
+    budget: int | None = None,
+    ascend: bool = False,
 ) -> list[Outcome]:
     """Every device, or only `device`, the largest first. `ascend` takes that driver's capabilities for CUDA's."""
     collecting = gc.isenabled()
     gc.disable()  # Or it walks the millions of loaded containers again and again.
     try:
         scripts = _write_scripts(path, device, progress)
-        outcomes = [_play(number, events, script, progress, ascend) for number, events, script in scripts]
+        outcomes = [_play(number, events, script, progress, budget, ascend) for number, events, script in scripts]
     except MemoryError:
         raise ReplayError(f"this machine has too little memory to load it. {TOO_LONG}") from None
     finally:
         if collecting:
             gc.enable()
-    return sorted(outcomes, key=lambda one: (-one.peak_held_bytes, -one.peak_live_bytes, -one.events, one.device))
+    return sorted(
+        outcomes,
+        key=lambda one: (-one.peak_held_bytes - one.peak_spilled_bytes, -one.peak_live_bytes, -one.events, one.device),
+    )
 
 
 def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[tuple[int, int, Script]]:
@@ -80,14 +93,21 @@ def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[t
     return [(number, len(one.events), write_script(number, one, progress)) for number, one in devices.items()]
 
 
-def _play(device: int, events: int, script: Script, progress: Progress, ascend: bool) -> Outcome:
+def _play(device: int, events: int, script: Script, progress: Progress, budget: int | None, ascend: bool) -> Outcome:
     try:
         player = replay.Player(
             script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS, ascend
         )
+        if budget is not None:
+            player.spill_past(budget)
         while (done := player.advance()) < 1:
             progress("Replaying", done)
     except (ValueError, MemoryError, RuntimeError) as error:
+        if budget is not None and isinstance(error, MemoryError):
+            raise ReplayError(
+                f"device {device}: a budget of {size_text(budget)} is too small even with spill, since the pools of "
+                "CUDA graphs and MemPool stay on the device. Give a larger one."
+            ) from None
         raise ReplayError(f"device {device}: {error}") from None
     curve = [Sample(*row) for row in player.curve()]
     live, reserved = max(sample.live for sample in curve), max(sample.reserved for sample in curve)
@@ -99,6 +119,8 @@ def _play(device: int, events: int, script: Script, progress: Progress, ascend: 
         peak_live_bytes=live,
         peak_held_bytes=player.peak_held(),
         recorded_peak_reserved_bytes=reserved,
+        budget_bytes=budget,
+        peak_spilled_bytes=player.peak_spilled(),
         driver_calls=player.driver_calls(),
         older_blocks=script.older_blocks,
         older_bytes=script.older_bytes,
