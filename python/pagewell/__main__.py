@@ -7,7 +7,7 @@ from pathlib import Path
 def main() -> None:
     # Importing typer would take most of what `run` may add to a start-up, so its plain forms go round it.
     # Every other form, mistakes included, means the same and is typer's to parse.
-    report, budget, replace = None, None, []
+    report, budget, spill, replace = None, None, False, []
     rest = sys.argv[2:] if sys.argv[1:2] == ["run"] else []
     while True:
         match rest:
@@ -15,12 +15,14 @@ def main() -> None:
                 report = Path(file)
             case ["--budget", text, *rest]:
                 budget = text
+            case ["--spill", *rest]:
+                spill = True
             case ["--replace", names, *rest]:
                 replace.append(names)
             case ["--", program, *arguments]:
                 from pagewell._run import run
 
-                run([program, *arguments], report, replace, budget)
+                run([program, *arguments], report, replace, budget, spill=spill)
             case _:
                 from pagewell._cli import app
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pagewell._text import size_text
+
 _SUMMARY_ROWS = 8
 
 
@@ -19,6 +21,7 @@ def build(folder: Path, failures: list[str]) -> dict[str, Any]:
     unused = {
         "peak_live_bytes": 0,
         "peak_held_bytes": 0,
+        "peak_spilled_bytes": 0,
         "driver_calls": 0,
         "pid": None,
         "device": None,
@@ -45,15 +48,9 @@ def summary(report: dict[str, Any]) -> list[str]:
 def _describe(heap: dict[str, Any]) -> str:
     live, held = heap["peak_live_bytes"], heap["peak_held_bytes"]
     ratio = f" ({held / live:.2f}x)" if live >= 2**27 else ""  # Below a few pages it only shows the page size.
+    spilled = f", peak spilled {size_text(heap['peak_spilled_bytes'])}" if heap["peak_spilled_bytes"] else ""
     caveat = "" if heap["complete"] else " (last sample: it did not exit normally)"
     return (
-        f"pid {heap['pid']} on {heap['device']}: peak live {_size(live)}, peak held {_size(held)}{ratio}, "
-        f"{heap['driver_calls']:,} driver calls{caveat}"
+        f"pid {heap['pid']} on {heap['device']}: peak live {size_text(live)}, peak held {size_text(held)}{ratio}"
+        f"{spilled}, {heap['driver_calls']:,} driver calls{caveat}"
     )
-
-
-def _size(size: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.2f} {unit}"
-    return f"{size} B"

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from pagewell import _budget, _replace, _report
 from pagewell._run_child import Child, exit_as
 from pagewell._run_watch import Family
+from pagewell._text import printable
 
 # The statuses of env, timeout and the shells.
 _FAILED = 125
@@ -70,17 +71,22 @@ class _ReportFile:
 
 
 def run(
-    command: list[str], report_path: Path | None, replace: Sequence[str] = (), budget: str | None = None
+    command: list[str],
+    report_path: Path | None,
+    replace: Sequence[str] = (),
+    budget: str | None = None,
+    *,
+    spill: bool = False,
 ) -> NoReturn:
     try:
-        status = _run(command, _settings(replace, budget), _ReportFile(report_path) if report_path else None)
+        status = _run(command, _settings(replace, budget, spill), _ReportFile(report_path) if report_path else None)
     except _RunError as error:
         _say(str(error))
         status = error.status
     exit_as(status)
 
 
-def _settings(replace: Sequence[str], budget: str | None) -> dict[str, str]:
+def _settings(replace: Sequence[str], budget: str | None, spill: bool) -> dict[str, str]:
     """The options, as the variables that carry them to the command's processes."""
     try:
         settings = _budget.for_command(budget)
@@ -90,7 +96,7 @@ def _settings(replace: Sequence[str], budget: str | None) -> dict[str, str]:
         raise _RunError(str(error), _USAGE) from None
     except (MemoryError, OSError, RuntimeError) as error:
         raise _RunError(str(error)) from None
-    return settings
+    return settings | ({"PAGEWELL_RUN_SPILL": "1"} if spill else {})
 
 
 def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile | None) -> int:
@@ -164,7 +170,7 @@ def _supervise(child: Child, folder: Path) -> tuple[int, list[str]]:
 
 def _say(message: str) -> None:
     # Names and reasons come from the user's files: a terminal must not obey them.
-    text = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
+    text = "\n".join(map(printable, message.split("\n")))
     if sys.stderr is not None:
         with contextlib.suppress(OSError):  # A closed stderr must not change the status.
             os.write(2, os.fsencode(f"pagewell: {text}\n"))

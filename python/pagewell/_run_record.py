@@ -27,6 +27,7 @@ def _read_figures() -> Figures:
         figures[kind if kind == "cpu" else f"{kind}:{index}"] = {
             "peak_live_bytes": stats["highest_live_bytes"],
             "peak_held_bytes": stats["highest_held_bytes"],
+            "peak_spilled_bytes": stats["peak_spilled_bytes"],
             "driver_calls": stats["driver_calls"],
         }
     return figures

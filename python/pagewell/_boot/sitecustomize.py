@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FOLDERS = os.environ.get("PAGEWELL_RUN_FOLDERS", "").splitlines()
 # For each module that is replaced, the one that stands in for it.
 REPLACED = dict(pair.split("=") for pair in os.environ.get("PAGEWELL_RUN_REPLACE", "").split())
+SPILL = "PAGEWELL_RUN_SPILL" in os.environ
 
 
 def fail(reason: str) -> NoReturn:
@@ -48,7 +49,7 @@ def install() -> None:
         import pagewell
         from pagewell import _run_record
 
-        pagewell.install()
+        pagewell.install(spill=SPILL)
         _run_record.start(FOLDERS)
         if "torch_memory_saver" in REPLACED and "TMS_INIT_ENABLE" in os.environ:
             __import__(REPLACED["torch_memory_saver"])  # The variable covers tensors made before its own import.

@@ -1,0 +1,90 @@
+"""Spilling CPU tensors, which go to memory that the budget does not count."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from isolation import with_torch
+from spill_cases import CASES
+
+import pagewell
+from pagewell import _core
+from pagewell._core import ledger, spill
+
+
+@pytest.mark.parametrize("name", CASES)
+@with_torch
+def test_on_the_cpu(name, tmp_path):
+    os.chdir(tmp_path)
+    torch.set_num_threads(1)
+    CASES[name]("cpu")
+
+
+@with_torch
+def test_a_bad_limit_is_refused_with_nothing_installed_or_reserved():
+    os.environ["PAGEWELL_SPILL_LIMIT"] = "plenty"
+    with pytest.raises(ValueError, match="PAGEWELL_SPILL_LIMIT 'plenty' is neither"):
+        pagewell.install("cpu", budget="64MiB", spill=True)
+    torch.ones(100)
+    assert pagewell.stats().peak_live_bytes == 0
+    assert not any(entry["reserved"] for _, entries in ledger.read().values() for entry in entries)
+
+
+@pytest.mark.parametrize(
+    ("calls", "variable", "likely"),
+    [
+        ([{"spill": True}, {}], "", False),
+        ([{"spill": True}], "64MiB", True),
+        ([{"spill": True}, {"budget": "64MiB"}], "", True),
+        ([{"budget": "64MiB"}, {"spill": True}], "", True),
+    ],
+)
+@with_torch
+def test_host_pages_are_made_ahead_if_there_is_a_budget(calls, variable, likely):
+    os.environ["PAGEWELL_BUDGET"] = variable
+    asked = []
+    spill.enable = lambda *arguments: asked.append(arguments)
+    for options in calls:
+        pagewell.install("cpu", **options)
+    assert asked[-1] == ("cpu", likely)
+
+
+@with_torch
+def test_the_c_interface_spills_and_serves_programs_built_with_shorter_statistics():
+    library = ctypes.CDLL(Path(_core.__file__).parent / "lib/libpagewell.so")
+    cpu, invalid, left = ctypes.c_uint64(0), 1, ctypes.c_uint64()
+
+    def stats(size):
+        words = (ctypes.c_uint64 * 10)(size, *[77] * 9)
+        assert library.pagewell_get_stats(cpu, words) == 0
+        return [words[0], *words[8:]]
+
+    pagewell.install("cpu", budget="16MiB")
+    assert library.pagewell_enable_spill(9, 0) == library.pagewell_unspill(None) == invalid
+    assert library.pagewell_enable_spill(0, 1) == 0
+    tensors = [torch.empty(size << 20, dtype=torch.uint8) for size in (4, 20)]
+    del tensors[0]
+    assert (library.pagewell_unspill(ctypes.byref(left)), left.value) == (0, 4 << 20)
+    assert (stats(80), stats(64)) == ([80, 4 << 20, 8 << 20], [64, 77, 77])
+
+
+@pytest.mark.parametrize("options", [["--budget", "64MiB", "--spill"], ["--spill", "--budget=64MiB"]])
+def test_run_spills_and_says_how_much(options, tmp_path):
+    program = "import torch; torch.empty(100 * 2**20, dtype=torch.uint8)"
+    result = subprocess.run(
+        [sys.executable, "-m", "pagewell", "run", *options, "--report", "report", "--", sys.executable, "-c", program],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        cwd=tmp_path,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads((tmp_path / "report").read_text())
+    assert (report["peak_held_bytes"], report["peak_spilled_bytes"]) == (64 * 2**20, 36 * 2**20)
+    assert "peak held 64.00 MiB, peak spilled 36.00 MiB" in result.stderr
