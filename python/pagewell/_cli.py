@@ -28,6 +28,9 @@ def run(
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The command's cap and reservation on a device: 20GiB, 40%.")
     ] = None,
+    spill: Annotated[
+        bool, typer.Option("--spill", help="Use host memory for what passes the budget or the device's memory.")
+    ] = False,
     replace: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Have these imports give pagewell's modules.")
     ] = None,
@@ -35,7 +38,7 @@ def run(
     """Run a command with every PyTorch process in it on the heap."""
     from pagewell import _run
 
-    _run.run(command, report, replace or [], budget)
+    _run.run(command, report, replace or [], budget, spill=spill)
 
 
 app.command()(replay)
