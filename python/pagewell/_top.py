@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pagewell import _ledger
-from pagewell._replay.text import printable, size_text
+from pagewell._text import printable, size_text
 
 _REFRESH_SECONDS = 1
 _DEVICE_FIGURES = {"total": "total", "held": "held", "committed": "held or reserved", "outside": "outside"}

@@ -9,7 +9,7 @@ from collections import Counter
 import typer
 
 from pagewell._doctor import Finding, devices, nccl, pytorch, settings, system
-from pagewell._replay.text import printable
+from pagewell._text import printable
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 

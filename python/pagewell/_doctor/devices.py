@@ -8,7 +8,7 @@ from pagewell._core import probe
 from pagewell._core.probe import Feature
 from pagewell._doctor import Finding, failure, ok, warning
 from pagewell._doctor.trial import Trial
-from pagewell._replay.text import size_text
+from pagewell._text import size_text
 from pagewell.accelerator import _presence, _vendors
 
 _REMEDIES = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pagewell import _layer_command
 from pagewell._core import state_folder
 from pagewell._doctor import Finding, failure, ok, warning
-from pagewell._replay.text import size_text
+from pagewell._text import size_text
 from pagewell.accelerator import _presence
 
 _ENOUGH_DESCRIPTORS = 1024
