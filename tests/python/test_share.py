@@ -138,7 +138,7 @@ def test_a_forked_child_gets_private_copies_and_nothing_else(forking):
     def fork_and_diverge(tensor):
         def child():
             assert holds(tensor, 1) and not shared_mappings()
-            assert len(set(own_descriptors()) - set(before)) == 2  # The actor's own pipe.
+            assert len(set(own_descriptors()) - set(before)) == 1  # The actor's own pipe.
             assert holds(tensor.fill_(3), 3)
             if forking == "publisher":
                 pagewell.pause("weights")

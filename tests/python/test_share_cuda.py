@@ -181,6 +181,7 @@ def test_a_stream_of_tensors_reuses_descriptors_and_leaves_none():
         yield
 
     def receive():
+        block(1)  # Opening the heap opens files.
         before = descriptors()
         for index in range(200):
             assert marks([pickle.loads((yield))]) == [{index}]
