@@ -69,7 +69,8 @@ Heap& open_heap(Device device) {
   const std::scoped_lock lock{opening};
   if (Heap* const heap = find_heap(device)) return *heap;
   auto made = std::make_unique<Heap>(open_driver(device));
-  for (const auto hook : std::span{opening_hooks.data(), hook_count}) hook(device, *made);
+  // The first hook runs last, so it alone may keep the heap: no other can fail after it.
+  for (std::size_t hook = hook_count; hook-- > 0;) opening_hooks.at(hook)(device, *made);
   Heap* const heap = made.release();
   order.at(open_count++) = device;
   entry(device).store(heap, std::memory_order_release);
