@@ -14,7 +14,7 @@ def describe(tensors: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, torch.
     """Each storage is listed once, under the first key that uses it."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"publish takes a dictionary of tensors, such as a state_dict(), not {type(tensors).__name__}.")
-    storages = {}
+    storages: dict[str, torch.UntypedStorage] = {}
     numbers: dict[tuple[torch.device, int, int], int] = {}
     described = {}
     for key, tensor in tensors.items():
