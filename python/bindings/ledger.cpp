@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <tuple>
 
@@ -33,6 +34,8 @@ nb::object decoded(const std::string& text) {
 }
 
 Patience interruptible(double seconds) {
+  // Only the main thread handles signals, and another must not take the GIL while Python shuts down.
+  if (gettid() != getpid()) return Patience{seconds};
   return Patience{seconds, [] {
                     const nb::gil_scoped_acquire locked;
                     if (PyErr_CheckSignals() != 0) throw nb::python_error{};
@@ -92,7 +95,9 @@ nb::dict read_ledgers() {
       return file.claims();
     }();
     nb::list entries;
-    for (const Claim& claim : claims) entries.append(describe(claim, file.usage(claim)));
+    for (const Claim& claim : claims) {
+      if (!claim.is_bare_loan()) entries.append(describe(claim, file.usage(claim)));
+    }
     devices[decoded(uuid)] = nb::make_tuple(raw(committed(claims)), entries);
   }
   return devices;

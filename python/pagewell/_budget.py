@@ -66,7 +66,8 @@ def reserve(kind: str, index: int | None, budget: bytes | None) -> None:
     """Reserves at once if it is known which device the program will use. With no budget, PAGEWELL_BUDGET counts."""
     check_folder()
     gpu = None
-    if kind == "cuda" and (budget or os.environ.get("PAGEWELL_BUDGET")) and (gpus := _visible_gpus()):
+    wanted = budget or ((default := os.environ.get("PAGEWELL_BUDGET")) and checked(default))
+    if kind == "cuda" and wanted and (gpus := _visible_gpus()):
         if index is not None and index >= len(gpus):
             raise ValueError(f"cuda:{index} cannot have a budget: the last visible GPU is cuda:{len(gpus) - 1}.")
         if index is not None or len(gpus) == 1:

@@ -39,6 +39,9 @@ struct Claim {
   std::uint64_t answers = 0;  // Times that it has given idle pages back when asked.
   std::uint64_t asking = 0;   // One while it waits for neighbours to do so, and cannot answer.
 
+  /// A process that died while it lent part of a shared budget leaves its `group`, `slot` and `lent` behind. Otherwise
+  /// the rest of its group would have the share again while the borrower still has it.
+  [[nodiscard]] bool is_bare_loan() const { return process == 0; }
   [[nodiscard]] std::string program() const { return {name.begin(), std::ranges::find(name, '\0')}; }
   friend bool operator==(const Claim&, const Claim&) = default;
 };

@@ -16,14 +16,16 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view prefix = "ledger-";
 
-/// Every version must keep this header and the turn's lock.
+/// Every version must keep the first two fields, and the turn's lock.
 struct Header {
   std::array<char, 8> magic{'p', 'a', 'g', 'e', 'w', 'e', 'l', 'l'};
   std::uint64_t version = layout_version;
+  std::uint32_t slots = 0;  // None past these is in use.
+  std::uint32_t check = ~slots;
 };
 
 struct Slot {
-  std::uint64_t checksum;
+  std::uint64_t checksum = 0;
   Claim claim;
 };
 static_assert(std::has_unique_object_representations_v<Slot> && sizeof(Slot) == 176, "Raise `layout_version`.");
@@ -119,42 +121,52 @@ void LedgerFile::damaged(const std::string& how) const {
                                     ". Delete it, and the processes that are running will enter a new one.")};
 }
 
-std::vector<Claim> LedgerFile::claims() const {
+std::vector<Claim> LedgerFile::claims(std::size_t mine) const {
   const std::vector<std::size_t> locks = file_.locked(slot_locks, most_processes);
-  std::vector<std::byte> table(slot_offset(locks.empty() ? 0 : locks.back() - slot_locks + 1));
-  const std::size_t size = file_.read(0, table);
-  if (size == 0 && locks.empty()) return {};
+  Header header;
+  const std::size_t size = file_.read(0, std::as_writable_bytes(std::span{&header, 1}));
+  if (size == 0 && locks.empty() && mine == most_processes) return {};
 
-  const auto header = value_in<Header>(table);
-  if (size < sizeof header || header.magic != Header{}.magic) damaged("it does not begin as a ledger does");
+  if (size < offsetof(Header, slots) || header.magic != Header{}.magic) damaged("it does not begin as a ledger does");
   if (header.version != layout_version) {
     throw Error{Code::damaged,
                 concat("the ledger ", in_quotes(file_.path()), " has layout version ", header.version,
                        ", and this pagewell reads version ", layout_version,
                        ". Run one release of pagewell on the device, and delete the file once the other has stopped.")};
   }
+  if (header.check != ~header.slots || header.slots > most_processes ||
+      (!locks.empty() && locks.back() >= slot_locks + header.slots)) {
+    damaged("its count of entries is wrong");
+  }
+  std::vector<Slot> slots(header.slots);
+  file_.read(slot_offset(0), std::as_writable_bytes(std::span{slots}));
   std::vector<Claim> claims;
-  for (const std::size_t lock : locks) {
-    const std::size_t number = lock - slot_locks;
-    const auto slot = value_in<Slot>(std::span{table}.subspan(slot_offset(number)));
-    if (slot.checksum != checksum(bytes_of(slot.claim)) || slot.claim.slot != number) {
-      damaged(concat("entry ", number, " fails its checksum"));
+  for (std::size_t number = 0; number < slots.size(); ++number) {
+    const auto& [sum, claim] = slots[number];
+    const bool sound = sum == checksum(bytes_of(claim)) && claim.slot == number;
+    if (std::ranges::binary_search(locks, slot_locks + number)) {
+      if (!sound) damaged(concat("entry ", number, " fails its checksum"));
+      claims.push_back(claim);
+    } else if (sound && claim.lent != 0_B && number != mine) {
+      claims.push_back({.group = claim.group, .slot = number, .lent = claim.lent});
     }
-    claims.push_back(slot.claim);
   }
   return claims;
 }
 
-std::uint64_t LedgerFile::take_slot() {
+void LedgerFile::take_slot(Claim& claim, std::span<const Claim> others) {
   std::size_t slot = 0;
-  while (slot < most_processes && !file_.lock(slot_locks + slot, Access::write)) ++slot;
+  for (const Claim& other : others) slot += other.slot == slot ? 1 : 0;
   if (slot == most_processes) {
     throw Error{Code::unavailable, concat("the ledger ", in_quotes(file_.path()), " is full, with ", most_processes,
                                           " processes. End some, or give the rest another PAGEWELL_STATE_DIR.")};
   }
-  file_.write(0, bytes_of(Header{}));
+  const std::size_t last = others.empty() ? slot : std::max<std::size_t>(slot, others.back().slot);
+  file_.write(0, bytes_of(Header{.slots = static_cast<std::uint32_t>(last + 1)}));
   file_.write(usage_offset(slot), bytes_of(UsageHead{}));
-  return slot;
+  claim.slot = slot;
+  write(claim);
+  file_.lock(slot_locks + slot, Access::write);  // Last, so that a failure leaves no locked slot without a claim.
 }
 
 void LedgerFile::write(const Claim& claim) const {

@@ -1,7 +1,7 @@
 // One device's ledger: a header, a slot for each process's claim, and further on a place for each one's usage.
 //
-// A process writes only its own slot, and a slot counts only while its owner holds the slot's lock. So a process that
-// dies at any point leaves nothing to repair. The file is never mapped: truncating it would then kill its users.
+// Each change is one write to one slot, and a claim counts only while its owner holds the slot's lock. So a process
+// that dies at any point leaves nothing to repair. The file is never mapped: truncating it would then kill its users.
 #pragma once
 
 #include <string>
@@ -34,10 +34,10 @@ class LedgerFile {
 
   // In a turn
 
-  /// Those of the other living processes.
-  [[nodiscard]] std::vector<Claim> claims() const;
-  /// Takes a slot for as long as this object lives. The same turn must `write` it.
-  std::uint64_t take_slot();
+  /// Those of the other living processes, and bare loans. `mine` is the caller's slot.
+  [[nodiscard]] std::vector<Claim> claims(std::size_t mine = most_processes) const;
+  /// Enters `claim`, for as long as this object lives, and sets its slot, which none of `others` has.
+  void take_slot(Claim& claim, std::span<const Claim> others);
   void write(const Claim& claim) const;
 
   // At any time

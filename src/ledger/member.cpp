@@ -35,6 +35,8 @@ Claim first_claim(std::uint64_t process, Bytes total) {
   Claim claim{.process = process, .group = process, .pid = static_cast<std::uint64_t>(getpid()), .total = total};
   if (struct stat space{}; stat("/proc/self/ns/pid", &space) == 0) claim.pid_namespace = space.st_ino;
   std::ifstream{"/proc/self/comm"}.getline(claim.name.data(), std::ssize(claim.name));
+  // The kernel may have cut a character in half, and the name goes into messages.
+  std::ranges::replace_if(claim.name, [](unsigned char byte) { return byte >= 0x80; }, '?');
   return claim;
 }
 
@@ -77,11 +79,11 @@ void Member::enter(std::string folder) {
   {
     const auto turn = file->take_turn(patience_for_turn);
     shares_.others = file->claims();
-    shares_.mine.slot = file->take_slot();
-    file->write(shares_.mine);
+    file->take_slot(shares_.mine, shares_.others);
   }
   folder_ = std::move(folder);
   file_ = std::move(file);
+  usage_lost_ = true;
   in_touch_ = true;
 }
 
@@ -118,7 +120,8 @@ Member::Lock Member::lock() {
 template <class Step>
 void Member::update_or_throw(Clock::duration patience, Step step) {
   const auto turn = file_->take_turn(patience);
-  shares_.others = file_->claims();
+  shares_.others = file_->claims(shares_.mine.slot);
+  for (const Claim& loan : shares_.end_bare_loans()) file_->write({.slot = loan.slot});
   const Claim before = shares_.mine;
   step();
   if (shares_.mine != before || !in_touch_) file_->write(shares_.mine);
@@ -139,17 +142,13 @@ void Member::update(Step step) {
 
 bool Member::mend() {
   const Lock held = lock();
-  if (!file_ || Clock::now() < next_mending_) return false;
-  const bool deleted = file_->deleted();
-  if (in_touch_ && !deleted) return false;
-  try {
+  const bool deleted = file_ && file_->deleted();
+  if (file_ && (deleted || !in_touch_) && Clock::now() >= next_mending_) {
     // A default folder that has gone is made and checked anew.
-    deleted ? enter(named_folder_ ? folder_ : state_folder()) : update_or_throw(0s, [] {});
-    return true;
-  } catch (const Error&) {
+    attempt([&] { deleted ? enter(named_folder_ ? folder_ : state_folder()) : update_or_throw(0s, [] {}); });
     next_mending_ = Clock::now() + 250ms;
-    return false;
   }
+  return usage_lost_;
 }
 
 void Member::attach(Driver& driver, std::function<void()> forked) {
@@ -224,14 +223,14 @@ void Member::publish(Usage usage) {
   usage.live = excess(usage.live, inherited_held_ + inherited_paused_);
   usage.idle = std::min(usage.idle, shares_.mine.held);
   if (!usage.tags.empty() && shares_.mine.has_regions == 0) update([this] { shares_.mine.has_regions = 1; });
-  if (in_touch_) file_->write(shares_.mine, usage);
+  usage_lost_ = !in_touch_ || !attempt([&] { file_->write(shares_.mine, usage); });
 }
 
 // Reserving
 
 void Member::reserve(Bytes size, std::uint64_t group) {
   Lock held = lock();
-  if (!file_) enter(state_folder());
+  if (!file_ || file_->deleted()) enter(state_folder());
   const auto wish = [&] {
     Claim claim = shares_.mine;
     claim.cap = claim.reserved = size;
@@ -242,7 +241,9 @@ void Member::reserve(Bytes size, std::uint64_t group) {
     bool fits = false;
     update_or_throw(patience_for_turn, [&] {
       fits = size == 0_B || (size <= device_.total && shares_.admit(wish()));
-      if (fits) shares_.mine = wish();
+      if (!fits) return;
+      file_->write(wish());  // First, so that a failure changes nothing.
+      shares_.mine = wish();
     });
     return fits;
   };

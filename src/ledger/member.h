@@ -22,7 +22,7 @@ struct DeviceFacts {
   bool overcommits = false;
 };
 
-/// Random, for `Claim::process` and `Claim::group`.
+/// Random and never zero, for `Claim::process` and `Claim::group`.
 std::uint64_t new_identity();
 
 /// This process's own, which a fork renews.
@@ -97,6 +97,7 @@ class Member : public Budget {
   std::string folder_;
   bool named_folder_ = false;
   std::unique_ptr<LedgerFile> file_;
+  bool usage_lost_ = false;  // It is not in the file.
   bool in_touch_ = false;
   bool warned_ = false;
   Clock::time_point next_mending_;

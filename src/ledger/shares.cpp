@@ -1,7 +1,9 @@
 #include "ledger/shares.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -66,7 +68,7 @@ bool could_resume(const Shares& device, const Claim& waiter, Stay stays) {
   Claims rest;
   for (Claim claim : with(device.others, device.mine)) {
     claim.held = excess(claim.held, claim.idle);
-    if (claim.process != waiter.process && stays(claim)) rest.push_back(claim);
+    if (claim.is_bare_loan() || (claim.process != waiter.process && stays(claim))) rest.push_back(claim);
   }
   const Claims all = with(rest, resumed(waiter));
   return within_cap(all.back(), rest) && committed(all) <= capacity(device, all);
@@ -152,6 +154,22 @@ std::vector<Claim> Shares::worth_asking(std::optional<Bytes> free) const {
   return chosen;
 }
 
+std::vector<Claim> Shares::end_bare_loans() {
+  Claims ended;
+  for (Claim& loan : others) {
+    if (!loan.is_bare_loan()) continue;
+    const Bytes before = committed(with(others, mine));
+    const Bytes lent = std::exchange(loan.lent, 0_B);
+    if (committed(with(others, mine)) > std::max(before, mine.total)) {
+      loan.lent = lent;
+    } else {
+      ended.push_back(loan);
+    }
+  }
+  std::erase_if(others, [](const Claim& claim) { return claim.is_bare_loan() && claim.lent == 0_B; });
+  return ended;
+}
+
 std::string Shares::shortage(Bytes size) const {
   if (size > excess(mine.floor, mine.held) + room_under_cap(mine, groups_of(with(others, mine))[mine.group])) {
     return concat("that would pass this process's budget of ", mine.cap);
@@ -163,11 +181,12 @@ std::string Shares::shortage(Bytes size) const {
 std::string Shares::neighbours() const {
   constexpr std::size_t most_named = 8;
   Claims named = others;
+  const std::size_t count = others.size() - std::erase_if(named, std::mem_fn(&Claim::is_bare_loan));
   std::ranges::sort(named, std::greater{}, [](const Claim& claim) { return std::max(claim.held, claim.reserved); });
   named.resize(std::min(named.size(), most_named));
   std::string text;
   for (const Claim& claim : named) text += (text.empty() ? " Its neighbours: " : "; ") + described(claim, mine);
-  if (others.size() > named.size()) text += concat("; and ", others.size() - named.size(), " more in `pagewell top`");
+  if (count > named.size()) text += concat("; and ", count - named.size(), " more in `pagewell top`");
   return text.empty() ? text : text + ".";
 }
 

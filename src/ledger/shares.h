@@ -31,6 +31,9 @@ struct Shares {
   /// The processes whose idle pages would give this one more room.
   [[nodiscard]] std::vector<Claim> worth_asking(std::optional<Bytes> free) const;
 
+  /// Removes and returns the bare loans that fit back, or whose groups have gone.
+  std::vector<Claim> end_bare_loans();
+
   /// Why `room` is less than `size`. It completes "Tried to allocate 2 GiB, but ...".
   [[nodiscard]] std::string shortage(Bytes size) const;
   /// A sentence, with a space before it, that names the others. Empty if there are none.

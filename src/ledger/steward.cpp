@@ -40,7 +40,8 @@ Steward::Steward(Member& member, Heap& heap, const Regions& regions)
   const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
   thread_ = std::jthread{[this](const std::stop_token& stop) {
     pthread_setname_np(pthread_self(), "pagewell");
-    for (std::this_thread::sleep_for(period); !stop.stop_requested() && !exiting; std::this_thread::sleep_for(period)) {
+    for (std::this_thread::sleep_for(period); !stop.stop_requested(); std::this_thread::sleep_for(period)) {
+      if (exiting) continue;
       attempt([this] { answer(); });
       attempt([this] { publish(member_->mend()); });
     }

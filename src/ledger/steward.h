@@ -10,7 +10,7 @@
 
 namespace pagewell::ledger {
 
-/// It takes no signal, never keeps the process from exiting, and stops once exit has begun.
+/// It takes no signal, never keeps the process from exiting, and does nothing once exit has begun.
 class Steward {
  public:
   Steward(Member& member, Heap& heap, const Regions& regions);
