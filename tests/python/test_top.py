@@ -1,0 +1,231 @@
+"""`top`, `metrics`, and what NVML adds to the ledger. NVML is a double here."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import urllib.request
+from types import SimpleNamespace
+from unittest import mock
+
+import pynvml
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from pagewell import _device_nvml, _ledger
+from pagewell._core import ledger
+
+MiB = 2**20
+TAG = 'a "tag"\x1b[31m [red]é\n'
+
+# It uses the C interface, so that no test here waits for PyTorch.
+HOLDER = f"""
+import ctypes, sys, time
+from pagewell import _core, _ledger
+library = ctypes.CDLL(next(line.split()[-1] for line in open("/proc/self/maps") if "libpagewell" in line))
+cpu, pointer = ctypes.c_uint64(0), ctypes.byref(ctypes.c_void_p())
+assert library.pagewell_set_budget(cpu, b"64MiB") == 0
+for tag in ({TAG!r}, "asleep"):
+    library.pagewell_enter_region(tag.encode(), 0, 0)
+    assert library.pagewell_allocate(cpu, ctypes.c_size_t(3 << 20), None, pointer) == 0
+_core.region.pause(["asleep"])
+while _ledger.snapshot()["devices"][-1]["processes"][0]["regions"].get("asleep", {{}}).get("paused_bytes", 0) == 0:
+    time.sleep(0.01)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def holder(tmp_path_factory):
+    with mock.patch.dict(os.environ, PAGEWELL_STATE_DIR=str(tmp_path_factory.mktemp("state"))):
+        with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdout.readline() == b"\n"
+            yield process.pid
+        assert process.returncode == 0
+
+
+def start(*arguments, **options):
+    def take_interrupts():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen([sys.executable, "-m", "pagewell", *arguments], preexec_fn=take_interrupts, **options)  # noqa: PLW1509
+
+
+def output(*arguments):
+    process = start(*arguments)
+    text, errors = process.communicate(timeout=120)
+    assert (process.returncode, errors) == (0, "")
+    return text
+
+
+def test_json_has_every_process_and_region(holder):
+    device = json.loads(output("top", "--json"))["devices"][-1]
+    assert device["id"].startswith("CPU-") and (device["held_bytes"], device["committed_bytes"]) == (4 * MiB, 60 * MiB)
+    [process] = device["processes"]
+    figures = {"pid": holder, "budget_bytes": 64 * MiB, "live_bytes": 6 * MiB, "held_bytes": 4 * MiB}
+    assert process.items() >= (figures | {"paused_bytes": 4 * MiB, "spilled_bytes": 0, "outside_bytes": None}).items()
+    assert process["regions"] == {
+        TAG: {"live_bytes": 3 * MiB, "held_bytes": 4 * MiB, "paused_bytes": 0},
+        "asleep": {"live_bytes": 3 * MiB, "held_bytes": 0, "paused_bytes": 4 * MiB},
+    }
+
+
+def test_in_a_pipe_it_prints_once_and_tags_stay_text(holder):
+    text = output("top")
+    row = next(line for line in text.splitlines() if line.lstrip().startswith(str(holder)))
+    assert " ".join(row.split()[2:]) == "64.00 MiB 6.00 MiB 4.00 MiB 4.00 MiB unknown"
+    assert r'a "tag"\x1b[31m [red]é\n' in text and "\x1b" not in text and "spilled" not in text
+
+
+def test_in_a_terminal_it_refreshes_until_interrupted(holder):
+    ours, theirs = pty.openpty()
+    with start("top", stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while shown.count(b"asleep") < 3:
+            shown += os.read(ours, 65536)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
+    os.close(ours)
+
+
+def samples(text):
+    families = text_string_to_metric_families(text)
+    return {(one.name, one.labels.get("tag")): one.value for family in families for one in family.samples}
+
+
+def test_metrics_are_printed_or_served_on_loopback(holder):
+    with start("metrics", "--port", "0") as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=120) as reply:
+                served = reply.read().decode()
+            second = start("metrics", "--port", address.split(":")[2].split("/")[0])
+            assert "Give --port another" in second.communicate(timeout=120)[1] and second.returncode == 1
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
+    for found in (samples(served), samples(output("metrics"))):
+        assert found["pagewell_process_budget_bytes", None] == 64 * MiB
+        assert found["pagewell_region_live_bytes", TAG] == 3 * MiB
+        assert ("pagewell_process_outside_bytes", None) not in found
+
+
+@pytest.mark.parametrize(
+    ("command", "contents", "words"),
+    [("top", b"rubbish", "damaged"), ("metrics", b"pagewell\x09" + bytes(7), "layout version 9")],
+)
+def test_an_unreadable_ledger_is_explained(tmp_path, command, contents, words):
+    (tmp_path / "ledger-GPU-1").write_bytes(contents)
+    process = start(command, env=os.environ | {"PAGEWELL_STATE_DIR": str(tmp_path)})
+    errors = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and words in errors and "ledger-GPU-1" in errors and "Traceback" not in errors
+
+
+def test_looking_creates_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGEWELL_STATE_DIR", str(tmp_path / "missing"))
+    assert not any(device["processes"] for device in _ledger.snapshot()["devices"])
+    assert not any(tmp_path.iterdir())
+
+
+def nvml_with(rows):
+    """pynvml with one GPU. Like the real one, it refuses what the GPU does not support."""
+
+    def unsupported(_handle):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    memory = SimpleNamespace(total=1000 * MiB, reserved=10 * MiB, used=700 * MiB)
+    return mock.patch.multiple(
+        pynvml,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: 1,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetUUID=lambda _: "GPU-a",
+        nvmlDeviceGetName=lambda _: "H100",
+        nvmlDeviceGetMemoryInfo=lambda _, version: {pynvml.nvmlMemory_v2: memory}[version],
+        nvmlDeviceGetMigMode=unsupported,
+        nvmlDeviceGetComputeRunningProcesses=lambda _: [SimpleNamespace(pid=p, usedGpuMemory=u) for p, u in rows],
+        nvmlDeviceGetMPSComputeRunningProcesses=unsupported,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "here", "outside"),
+    [([(7, 600 * MiB)], True, 500 * MiB), ([(7, 600 * MiB)], False, None)]
+    + [(rows, True, None) for rows in ([], [(8, 600 * MiB)], [(7, 0)], [(7, None)])],
+)
+def test_memory_outside_the_heap_is_nvmls_or_unknown(rows, here, outside):
+    entry = dict.fromkeys(["group", "ticket", "reserved", "paused", "live", "spilled", "idle"], 0) | {"regions": {}}
+    entry |= {"name": "python", "pid": 7, "pid_namespace": _ledger._pid_namespace() if here else 1}
+    entry |= {"total": 990 * MiB, "held": 100 * MiB}
+    ledgers = {"GPU-a": (0, [entry]), "GPU-b": (0, [entry]), "GPU-c": (0, [])}
+    with mock.patch.object(ledger, "read", return_value=ledgers), nvml_with(rows):
+        seen, _cpu, unseen = _ledger.snapshot()["devices"]
+    assert (seen["outside_bytes"], seen["processes"][0]["outside_bytes"]) == (600 * MiB, outside)
+    assert (unseen["id"], unseen["outside_bytes"], unseen["processes"][0]["outside_bytes"]) == ("GPU-b", None, None)
+
+
+def test_a_budget_on_the_only_gpu_is_reserved_before_cuda_starts(tmp_path):
+    program = """
+import pagewell, test_top
+with test_top.nvml_with([]):
+    pagewell._budget.reserve("cuda", None, b"50%")
+    assert pagewell._ledger.snapshot()["devices"][0]["processes"][0]["budget_bytes"] == 495 << 20
+    assert pagewell._core.devices() == []
+    with test_top.pytest.raises(MemoryError, match="does not fit device GPU-a"):
+        pagewell._budget.for_command("51%")
+    with test_top.pytest.raises(ValueError, match="last visible GPU is cuda:0"):
+        pagewell._budget.reserve("cuda", 1, b"50%")
+    pagewell._budget.withdraw("cuda")
+    pagewell._budget.for_command("100%")
+"""
+    environment = os.environ | {"PAGEWELL_STATE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
+    subprocess.run([sys.executable, "-c", program], env=environment, cwd=os.path.dirname(__file__), check=True)
+
+
+def gpus(*names, partitioned=False):
+    uuids = ["GPU-8932f9", "GPU-89aa00", "GPU-77cc11"]
+    return [_device_nvml.Gpu(uuid, name, 1, 0, partitioned, {}) for uuid, name in zip(uuids, names, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        (None, [0, 1, 2]),
+        ("", []),
+        ("-1", []),
+        ("2,1", [2, 1]),
+        ("0,2,-1,1", [0, 2]),
+        ("0,9,0", [0]),
+        ("1gpu2, 2x", [1, 2]),
+        ("0,1,0", []),
+        ("0,,1", [0]),
+        ("GPU-77,GPU-893", [2, 0]),
+        ("GPU-77,GPU-89,GPU-893", [2]),
+        ("GPU-77,GPU-77c", []),
+        ("GPU-77,0", [2]),
+        ("1,GPU-77", [1]),
+        ("GPU-ff", []),
+        ("MIG-1234", None),
+    ],
+)
+def test_visible_devices_are_read_as_the_driver_reads_them(setting, expected):
+    found = gpus("H100", "H100", "H100")
+    environment = {"CUDA_MPS_PIPE_DIRECTORY": "/proc"} | ({} if setting is None else {"CUDA_VISIBLE_DEVICES": setting})
+    assert _device_nvml.visible(found, environment) == (expected and [found[index] for index in expected])
+
+
+def test_an_order_that_only_the_driver_knows_is_not_guessed(tmp_path):
+    unlike, alike, mps = gpus("H100", "T4"), gpus("T4", "T4"), {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)}
+    assert _device_nvml.visible(unlike, mps | {"CUDA_VISIBLE_DEVICES": "1"}) is None
+    assert _device_nvml.visible(unlike, mps | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == unlike
+    assert _device_nvml.visible(unlike, mps | {"CUDA_VISIBLE_DEVICES": "GPU-89a"}) == unlike[1:]
+    assert _device_nvml.visible(gpus("H100", partitioned=True), mps) is None
+    (tmp_path / "control").touch()
+    assert _device_nvml.visible(alike, mps) is None
