@@ -1,0 +1,206 @@
+// pagewell._core.ep: one rank's exchange, and the argument of its calls. pagewell.ep checks what goes in.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "device.h"
+#include "ep/exchange.h"
+#include "parts.h"
+
+namespace pagewell::bindings {
+namespace {
+
+using namespace nb::literals;
+using ep::Call;
+using ep::Exchange;
+using ep::Queue;
+using ep::Shape;
+using Fields = std::array<int, ep::shape_fields>;
+using Seconds = std::chrono::duration<double>;
+using Tensor = nb::ndarray<nb::pytorch, std::uint8_t>;
+
+/// An attribute that takes a tensor or None, and keeps only its address.
+template <class Pointer>
+void tensor(nb::class_<Call>& type, const char* name, Pointer Call::* field) {
+  type.def_prop_rw(
+      name, [field](const Call& call) { return raw(to_address(call.*field)); },
+      [field](Call& call, nb::handle value) {
+        const auto address = value.is_none() ? 0 : nb::cast<std::uintptr_t>(value.attr("data_ptr")());
+        call.*field = static_cast<Pointer>(to_pointer(Address{address}));
+      },
+      nb::for_setter("value"_a.none()));
+}
+
+void bind_shape(nb::module_& module) {
+  nb::enum_<ep::Verb>(module, "Verb")
+      .value("dispatch", ep::Verb::dispatch)
+      .value("synced_dispatch", ep::Verb::synced_dispatch)
+      .value("cached_dispatch", ep::Verb::cached_dispatch)
+      .value("combine", ep::Verb::combine)
+      .value("low_latency_dispatch", ep::Verb::low_latency_dispatch)
+      .value("low_latency_combine", ep::Verb::low_latency_combine);
+  nb::class_<Shape> shape{module, "Shape"};
+#define PAGEWELL_FIELD(name) shape.def_rw(#name, &Shape::name)
+  PAGEWELL_FIELD(verb), PAGEWELL_FIELD(experts), PAGEWELL_FIELD(topk), PAGEWELL_FIELD(row_bytes);
+  PAGEWELL_FIELD(scales), PAGEWELL_FIELD(max_rows), PAGEWELL_FIELD(max_tokens), PAGEWELL_FIELD(alignment);
+  PAGEWELL_FIELD(expanded), PAGEWELL_FIELD(weighted), PAGEWELL_FIELD(legacy), PAGEWELL_FIELD(per_choice);
+  PAGEWELL_FIELD(separate);
+#undef PAGEWELL_FIELD
+  shape.def("fields", [](const Shape& self) { return std::bit_cast<Fields>(self); });
+}
+
+void bind_call(nb::module_& module) {
+  nb::class_<Call> call{module, "Call"};
+  call.def("__init__", [](Call* self) { new (self) Call{}; });
+#define PAGEWELL_FIELD(name) call.def_rw(#name, &Call::name)
+  PAGEWELL_FIELD(shape), PAGEWELL_FIELD(tokens), PAGEWELL_FIELD(id_bytes), PAGEWELL_FIELD(rows);
+  PAGEWELL_FIELD(scale_row_stride), PAGEWELL_FIELD(scale_column_stride), PAGEWELL_FIELD(scale_block);
+  PAGEWELL_FIELD(round_scales), PAGEWELL_FIELD(pack_scales), PAGEWELL_FIELD(zero_padding), PAGEWELL_FIELD(rank_groups);
+#undef PAGEWELL_FIELD
+#define PAGEWELL_TENSOR(name) tensor(call, #name, &Call::name)
+  PAGEWELL_TENSOR(x), PAGEWELL_TENSOR(scales), PAGEWELL_TENSOR(ids), PAGEWELL_TENSOR(weights), PAGEWELL_TENSOR(origins);
+  PAGEWELL_TENSOR(first_bias), PAGEWELL_TENSOR(second_bias), PAGEWELL_TENSOR(terms);
+  PAGEWELL_TENSOR(choices), PAGEWELL_TENSOR(starts), PAGEWELL_TENSOR(held);
+  PAGEWELL_TENSOR(out), PAGEWELL_TENSOR(out_scales), PAGEWELL_TENSOR(out_ids), PAGEWELL_TENSOR(out_weights);
+  PAGEWELL_TENSOR(metadata), PAGEWELL_TENSOR(rank_sums), PAGEWELL_TENSOR(expert_sums), PAGEWELL_TENSOR(expert_counts);
+  PAGEWELL_TENSOR(statistics), PAGEWELL_TENSOR(sources), PAGEWELL_TENSOR(ranges), PAGEWELL_TENSOR(waited);
+#undef PAGEWELL_TENSOR
+  call.def(
+      "choices_size",
+      [](Call self, int peers, int nodes) {
+        self.peers = peers;
+        self.nodes = nodes;
+        return ep::choices_size(self);
+      },
+      "peers"_a, "nodes"_a);
+
+  nb::class_<Queue>(module, "Queue")
+      .def(
+          "__init__",
+          [](Queue* self, std::uintptr_t stream, int sms, std::uintptr_t epilogue) {
+            new (self) Queue{Stream{stream}, sms, Event{epilogue}};
+          },
+          "stream"_a, "sms"_a, "epilogue"_a);
+  nb::class_<ep::Counts>(module, "Counts")
+      .def_ro("max_tokens", &ep::Counts::max_tokens)
+      .def_ro("received", &ep::Counts::received)
+      .def_ro("experts", &ep::Counts::experts);
+}
+
+/// Rows of bytes from `start` on, which keep `owner` alive.
+Tensor view(Device device, Address start, std::size_t rows, std::size_t row_bytes, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nb::capsule keeper{new Owner{std::move(owner)}, [](void* held) noexcept {
+                             const nb::gil_scoped_release unlocked;  // The last owner of a window waits for the device.
+                             delete static_cast<Owner*>(held);
+                           }};
+  const int kind = device.kind == DeviceKind::host ? nb::device::cpu::value : nb::device::cuda::value;
+  return {to_pointer(start), {rows, row_bytes}, keeper, {}, nb::dtype<std::uint8_t>(), kind, device.index};
+}
+
+Tensor view(const Exchange& exchange, Range range) {
+  return view(exchange.window()->device(), range.start, 1, raw(range.size), exchange.window());
+}
+
+std::optional<Tensor> lend(Exchange& exchange, std::size_t rows, std::size_t row_bytes) {
+  std::shared_ptr<const Range> piece;
+  {
+    const nb::gil_scoped_release unlocked;
+    piece = exchange.window()->lend(Bytes{rows} * row_bytes);
+  }
+  if (!piece) return std::nullopt;
+  return view(exchange.window()->device(), piece->start, rows, row_bytes, piece);
+}
+
+void open_exchange(Exchange* self, const std::string& kind, int index, int peer, int peers, int node, int nodes,
+                   std::uint64_t staging, std::uint64_t spare, std::uint64_t lendable, bool anywhere, bool masks_late,
+                   double timeout, double host_timeout, const Toolchain& toolchain) {
+  const auto span = [](double seconds) { return duration_cast<std::chrono::nanoseconds>(Seconds{seconds}); };
+  new (self) Exchange{{device_named(kind, index), peer, peers, node, nodes, Bytes{staging}, Bytes{spare},
+                       Bytes{lendable}, anywhere, masks_late, span(timeout), span(host_timeout), toolchain}};
+}
+
+void connect(Exchange& exchange, const std::vector<nb::bytes>& tokens) {
+  std::vector<std::string> copies;
+  copies.reserve(tokens.size());
+  for (const nb::bytes& token : tokens) copies.emplace_back(token.c_str(), token.size());
+  const nb::gil_scoped_release unlocked;
+  exchange.connect(copies);
+}
+
+void bind_exchange(nb::module_& module) {
+  nb::class_<Exchange>(module, "Exchange")
+      .def("__init__", open_exchange, "kind"_a, "index"_a, "peer"_a, "peers"_a, "node"_a, "nodes"_a, "staging"_a,
+           "spare"_a, "lendable"_a, "anywhere"_a, "masks_late"_a, "timeout"_a, "host_timeout"_a, "toolchain"_a,
+           Unlocked{})
+      .def_prop_ro("tag", [](const Exchange& self) { return self.window()->tag(); })
+      .def_prop_ro("failed", &Exchange::failed)
+      .def("check", &Exchange::check)
+      .def("memory", [](const Exchange& self) { return view(self, self.memory()); })
+      .def("masks", [](const Exchange& self) { return view(self, self.masks()); })
+      .def("lend", lend)
+      .def("token",
+           [](const Exchange& self) {
+             std::string token;
+             {
+               const nb::gil_scoped_release unlocked;
+               token = self.token();
+             }
+             return nb::bytes{token.data(), token.size()};
+           })
+      .def("connect", connect)
+      .def(
+          "connect_in_process", [](Exchange& self, const std::vector<const Exchange*>& all) { self.connect(all); },
+          Unlocked{})
+      .def("disconnect", &Exchange::disconnect, Unlocked{})
+      .def("close", &Exchange::close, Unlocked{})
+      .def("pause", &Exchange::pause, Unlocked{})
+      .def(
+          "resume", [](Exchange& self) { self.window()->resume(); }, Unlocked{})
+      .def("route", &Exchange::route, Unlocked{})
+      .def("dispatch", &Exchange::dispatch, Unlocked{})
+      .def("combine", &Exchange::combine, Unlocked{})
+      .def("start", &Exchange::start, Unlocked{})
+      .def("finish", &Exchange::finish, Unlocked{})
+      .def("barrier", &Exchange::barrier, Unlocked{})
+      .def(
+          "refuse",
+          [](Exchange& self, const Shape& mine, int rank, const Fields& theirs, const Queue& queue) {
+            self.refuse(mine, rank, std::bit_cast<Shape>(theirs), queue);
+          },
+          Unlocked{})
+      .def(
+          "quantise",
+          [](Exchange& self, const Call& call, const Queue& queue) { self.run_alone(ep::Step::quantise, call, queue); },
+          Unlocked{})
+      .def(
+          "total",
+          [](Exchange& self, const Call& call, const Queue& queue) { self.run_alone(ep::Step::total, call, queue); },
+          Unlocked{});
+}
+
+const Part part{[](nb::module_& core) {
+  nb::module_ module = core.def_submodule("ep");
+  module.attr("MOST_EXPERTS") = ep::most_experts;
+  module.attr("MOST_TOPK") = ep::most_topk;
+  module.attr("SCALE_CHANNELS") = ep::scale_channels;
+  nb::class_<Toolchain>(module, "Toolchain").def(nb::init<std::string, std::filesystem::path, std::filesystem::path>());
+  module.def(
+      "compile",
+      [](const Toolchain& toolchain, int topk, int row_bytes, int architecture) {
+        return compile(toolchain, ep::program_for(topk, row_bytes), architecture).size();
+      },
+      Unlocked{});
+  bind_shape(module);
+  bind_call(module);
+  bind_exchange(module);
+}};
+
+}  // namespace
+}  // namespace pagewell::bindings

@@ -1,0 +1,317 @@
+#include "ep/exchange.h"
+
+#include <cstddef>
+
+#include "ep/faults.h"
+
+namespace pagewell::ep {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Of a row, for one warp at a time: four 16-byte loads a thread.
+constexpr int part_bytes = 2048;
+
+Bytes bytes(Offset size) { return Bytes{static_cast<std::uint64_t>(size)}; }
+char* start_of(const Window& window) { return static_cast<char*>(to_pointer(window.range().start)); }
+
+Settings checked(Settings settings) {
+  if (settings.peers > most_peers || settings.peers * settings.nodes > most_ranks) {
+    throw Error{
+        Code::invalid_argument, "pagewell.ep takes at most ", most_ranks, " ranks, and ", most_peers, " a node."};
+  }
+  return settings;
+}
+
+/// Sets the size of a round, and returns the end of the last.
+int plan_rounds(Call& call, Offset bytes_a_token) {
+  const int end = std::max(call.shape.max_tokens, 1);
+  const int fewest = is_low_latency(call) ? end : 1;
+  call.chunk = static_cast<int>(std::min<Offset>(end, room_of(call) / bytes_a_token));
+  if (call.chunk < fewest) {
+    const Offset needed = is_low_latency(call) ? (bytes_a_token * fewest + 128) * 2 : bytes_a_token;
+    throw Error{Code::wrong_state,
+                "the buffer has ",
+                bytes(call.staging_bytes),
+                " for staging, and this call needs ",
+                bytes(needed),
+                ". Size the buffer with its size hint."};
+  }
+  return end;
+}
+
+Offset bytes_a_token(const Call& call) {
+  const bool combines = call.shape.verb == Verb::combine || call.shape.verb == Verb::low_latency_combine;
+  return combines ? combine_bytes_a_token(call) : dispatch_bytes_a_token(call);
+}
+
+}  // namespace
+
+Exchange::Exchange(Settings settings)
+    : settings_{checked(std::move(settings))},
+      runner_{settings_.device, settings_.toolchain},
+      window_{std::make_shared<Window>(settings_.device,
+                                       bytes(staging_start(settings_.peers)) + settings_.staging + settings_.spare,
+                                       settings_.lendable)},
+      presence_{std::make_shared<Presence>()},
+      event_{make_event(window_->driver())} {
+  for (auto& event : presence_->events) event = make_event(window_->driver());
+  const Control blank{};
+  runner_.write(masks(), &blank, {});
+}
+
+void Exchange::close() noexcept {
+  attempt([this] { disconnect(); });
+  window_.reset();
+}
+
+Range Exchange::memory() const {
+  return {window_->range().start + bytes(staging_start(settings_.peers)), settings_.staging + settings_.spare};
+}
+
+std::string Exchange::token() const {
+  return share::encode({.body = share::token_for(settings_.device, window_->range().start).value()});
+}
+
+void Exchange::connect(std::span<const std::string> tokens) {
+  disconnect();
+  std::vector<std::shared_ptr<const void>> mapped;
+  std::vector<char*> windows;
+  for (const std::string& token : tokens) {
+    if (std::cmp_equal(windows.size(), settings_.peer)) {
+      mapped.push_back(window_);
+      windows.push_back(start_of(*window_));
+      continue;
+    }
+    const auto patience =
+        std::chrono::ceil<share::Patience>(std::max<std::chrono::nanoseconds>(settings_.timeout, 30s));
+    const auto attachment =
+        share::attach(std::get<share::Token>(share::decode(token).body), settings_.device, patience);
+    mapped.push_back(attachment);
+    windows.push_back(static_cast<char*>(to_pointer(attachment->buffers.front().range.start)));
+  }
+  publish(windows);
+  peers_ = std::move(mapped);
+}
+
+void Exchange::connect(std::span<const Exchange* const> in_process) {
+  disconnect();
+  std::vector<std::shared_ptr<const void>> mapped;
+  std::vector<char*> windows;
+  std::vector<std::shared_ptr<Presence>> presences;
+  for (const Exchange* const peer : in_process) {
+    mapped.push_back(peer->window_);
+    windows.push_back(start_of(*peer->window_));
+    presences.push_back(peer->presence_);
+  }
+  publish(windows);
+  if (runner_.launcher() != nullptr && peers() > 1) {
+    rendezvous_.emplace(*runner_.launcher(), std::move(presences), settings_.peer);
+  }
+  peers_ = std::move(mapped);
+}
+
+void Exchange::publish(std::span<char* const> windows) {
+  if (windows.size() != peers()) throw Error{Code::invalid_argument, "there must be a window for each peer."};
+  Control control{};
+  std::ranges::copy(windows, control.windows);
+  constexpr std::size_t kept = offsetof(Control, windows);
+  runner_.write({window_->range().start + Bytes{kept}, Bytes{sizeof control - kept}},
+                reinterpret_cast<const char*>(&control) + kept, {});
+  window_->drain();
+  runner_.report() = {};
+  last_stream_.reset();
+  stuck_ = false;
+}
+
+void Exchange::disconnect() {
+  if (!peers_.empty()) window_->drain();
+  rendezvous_.reset();
+  peers_.clear();
+}
+
+void Exchange::fill(Call& call) const {
+  call.peer = settings_.peer;
+  call.peers = settings_.peers;
+  call.node = settings_.node;
+  call.nodes = settings_.nodes;
+  call.window = start_of(*window_);
+  call.staging_bytes = static_cast<Offset>(raw(settings_.staging));
+  call.report = &runner_.report();
+  call.timeout = settings_.timeout.count();
+  call.masks_late = settings_.masks_late ? 1 : 0;
+  call.part_bytes = runner_.launcher() != nullptr ? part_bytes : std::max(call.shape.row_bytes, 1);
+  if (const char* tune = std::getenv("EP_PART")) call.part_bytes = std::atoi(tune);
+}
+
+/// Calls share the window, so each follows the one before, whatever their streams.
+void Exchange::enter(Call& call, const Queue& queue) {
+  if (peers_.empty()) throw Error{Code::wrong_state, "the buffer is paused. Call resume() on every rank."};
+  check();
+  fill(call);
+  Launcher* const launcher = runner_.launcher();
+  // No event crosses the edge of a capture. A replay follows the stream that it is launched on.
+  if (launcher != nullptr && last_stream_ && *last_stream_ != queue.stream &&
+      launcher->capturing(*last_stream_) == launcher->capturing(queue.stream)) {
+    launcher->record(*event_, *last_stream_);
+    launcher->wait(queue.stream, *event_);
+  }
+  last_stream_ = queue.stream;
+}
+
+void Exchange::announce(Call& call, const char* rows) const {
+  const Address address = to_address(rows);
+  call.direct = settings_.anywhere || window_->range().contains(address) ? 1 : 0;
+  call.place = static_cast<Offset>(raw(address - window_->range().start));
+}
+
+void Exchange::signal(const Call& call, const Queue& queue) {
+  runner_.run(Step::signal, call, queue);
+  if (rendezvous_) rendezvous_->signalled(queue.stream);
+}
+
+void Exchange::wait(const Call& call, const Queue& queue) {
+  if (rendezvous_) rendezvous_->await(queue.stream, settings_.timeout);
+  runner_.run(Step::wait, call, queue);
+}
+
+void Exchange::meet(const Call& call, const Queue& queue) {
+  signal(call, queue);
+  wait(call, queue);
+}
+
+void Exchange::send_counts(Call& call, const Queue& queue) {
+  call.routing = 1;
+  runner_.run(Step::count, call, queue);
+  runner_.run(Step::tally, call, queue);
+}
+
+Counts Exchange::route(Call call, const Queue& queue) {
+  if (runner_.capturing(queue.stream)) {
+    throw Error{Code::wrong_state, "a dispatch that waits for its counts cannot be captured in a graph. ",
+                "Pass do_cpu_sync=False to ElasticBuffer, or num_worst_tokens to Buffer."};
+  }
+  enter(call, queue);
+  plan_rounds(call, bytes_a_token(call));
+  call.timeout = std::min(call.timeout, Offset{settings_.host_timeout.count()});
+  window_->cool();
+  Report& report = runner_.report();
+  report.planned = 0;
+  send_counts(call, queue);
+  meet(call, queue);
+  runner_.run(Step::plan, call, queue);
+  await_counts(queue);
+  return {report.max_tokens, report.received, {report.counts, report.counts + local_experts(call)}};
+}
+
+void Exchange::await_counts(const Queue& queue) {
+  // The device's own wait ends first, since it can name the late rank.
+  stuck_ = !poll(Clock::now(), settings_.host_timeout + settings_.timeout, [this](std::chrono::nanoseconds waited) {
+    if (waited > 100ms) window_->driver().finished(*event_);  // It throws if some kernel has killed the context.
+    return std::atomic_ref{runner_.report().planned}.load(std::memory_order_acquire) != 0;
+  });
+  settle(queue);
+}
+
+void Exchange::dispatch(Call call, const Queue& queue) {
+  enter(call, queue);
+  const int end = plan_rounds(call, bytes_a_token(call));
+  announce(call, call.out);
+  if (call.shape.verb == Verb::dispatch) send_counts(call, queue);
+  for (call.first = 0; call.first < end; call.first += call.chunk) {
+    meet(call, queue);
+    if (call.routing != 0) runner_.run(Step::plan, call, queue);
+    call.routing = 0;
+    runner_.run(Step::send, call, queue);
+    meet(call, queue);
+    runner_.run(Step::receive, call, queue);
+  }
+  if (runner_.launcher() == nullptr) settle(queue);
+}
+
+void Exchange::combine(Call call, const Queue& queue) {
+  enter(call, queue);
+  const int end = plan_rounds(call, bytes_a_token(call));
+  announce(call, call.x);
+  for (call.first = 0; call.first < end; call.first += call.chunk) {
+    meet(call, queue);
+    if (call.direct == 0 || call.shape.weighted != 0) runner_.run(Step::push, call, queue);
+    meet(call, queue);
+    runner_.run(Step::reduce, call, queue);
+  }
+  meet(call, queue);
+  if (runner_.launcher() == nullptr) settle(queue);
+}
+
+void Exchange::start(Call call, const Queue& queue) {
+  enter(call, queue);
+  plan_rounds(call, bytes_a_token(call));
+  const bool dispatches = call.shape.verb == Verb::low_latency_dispatch;
+  if (dispatches) send_counts(call, queue);
+  runner_.run(dispatches ? Step::send : Step::push, call, queue);
+  signal(call, queue);
+}
+
+void Exchange::finish(Call call, const Queue& queue) {
+  enter(call, queue);
+  plan_rounds(call, bytes_a_token(call));
+  const bool dispatches = call.shape.verb == Verb::low_latency_dispatch;
+  call.routing = dispatches ? 1 : 0;
+  wait(call, queue);
+  if (dispatches) runner_.run(Step::plan, call, queue);
+  runner_.run(dispatches ? Step::receive : Step::reduce, call, queue);
+  if (runner_.launcher() == nullptr) settle(queue);
+}
+
+void Exchange::barrier(const Queue& queue) {
+  Call call{};
+  enter(call, queue);
+  meet(call, queue);
+  if (runner_.launcher() == nullptr) settle(queue);
+}
+
+void Exchange::refuse(const Shape& mine, int rank, const Shape& theirs, const Queue& queue) {
+  Call call{};
+  enter(call, queue);
+  call.refusal = compare_shapes(mine, rank_of(call, call.peer), theirs, rank);
+  meet(call, queue);
+  window_->drain();
+  settle(queue);
+}
+
+void Exchange::run_alone(Step step, Call call, const Queue& queue) {
+  fill(call);
+  runner_.run(step, call, queue);
+}
+
+bool Exchange::failed() const {
+  return stuck_ || std::atomic_ref{runner_.report().faulted}.load(std::memory_order_acquire) != 0;
+}
+
+void Exchange::check() const {
+  if (!failed()) return;
+  Call call{};
+  fill(call);
+  const std::string cause = runner_.report().faulted != 0 ? describe(runner_.report().fault, call)
+                                                          : concat("rank ", rank_of(call, call.peer),
+                                                                   "'s own device did not reach a dispatch in time.");
+  throw Error{Code::wrong_state, cause, " The buffer's results since then are not valid. ",
+              "Make a new one, or pause() and resume() this one on every rank."};
+}
+
+/// For a call that has waited for its steps. Its peers met the same fault at the same epoch, so all can go on.
+void Exchange::settle(const Queue& queue) {
+  Report& report = runner_.report();
+  if (!failed()) return;
+  if (stuck_ || report.fault.kind >= Fault::out_of_step) check();
+  const Control blank{};
+  constexpr std::size_t first = offsetof(Control, failed);
+  runner_.write({window_->range().start + Bytes{first}, Bytes{offsetof(Control, arrived) - first}}, &blank,
+                queue.stream);
+  report.faulted = 0;
+  Call call{};
+  fill(call);
+  throw Error{Code::wrong_state, describe(report.fault, call)};
+}
+
+}  // namespace pagewell::ep

@@ -1,0 +1,112 @@
+// One rank's end of dispatch and combine within a node: it puts the steps in order. steps/layout.h defines the words.
+//
+// A *meeting* is a signal and then a wait. Every round of a dispatch is: meet, send, meet, receive. Of a combine: meet,
+// push, meet, reduce, and at the very end one more meeting, after which no peer reads this rank's input. A low-latency
+// call has only the middle meeting, and may be cut in two there.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ep/rendezvous.h"
+#include "ep/runner.h"
+#include "ep/window.h"
+#include "share/share.h"
+
+namespace pagewell::ep {
+
+struct Settings {
+  Device device;
+  int peer = 0, peers = 1, node = 0, nodes = 1;
+  Bytes staging{};
+  Bytes spare{};          // After the staging, for the caller.
+  Bytes lendable{};       // For tensors that peers reach directly.
+  bool anywhere = false;  // The peers share this process, and may use any tensor directly.
+  bool masks_late = false;
+  std::chrono::nanoseconds timeout{};       // For a peer.
+  std::chrono::nanoseconds host_timeout{};  // For the counts of a synced dispatch.
+  Toolchain toolchain;
+};
+
+/// What a synced dispatch learns before it sizes its outputs.
+struct Counts {
+  int max_tokens = 0;
+  int received = 0;
+  std::vector<int> experts;
+};
+
+/// One thread at a time. The caller checks that a `Call`'s tensors fit its shape.
+///
+/// A fault is thrown as `Code::wrong_state`. If the call waited for it, and no peer is missing, the exchange goes on
+/// working. Otherwise it is thrown by every later call, until the next `connect`.
+class Exchange {
+ public:
+  explicit Exchange(Settings settings);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  ~Exchange() { close(); }
+
+  [[nodiscard]] const std::shared_ptr<Window>& window() const { return window_; }
+  /// The staging and the spare bytes.
+  [[nodiscard]] Range memory() const;
+  /// An int for each peer.
+  [[nodiscard]] Range masks() const { return {window_->range().start, Bytes{sizeof(int)} * peers()}; }
+
+  // Connecting starts afresh, but for the masks. No rank may make a call until all have connected.
+
+  /// For the peers in other processes.
+  [[nodiscard]] std::string token() const;
+  void connect(std::span<const std::string> tokens);
+  void connect(std::span<const Exchange* const> in_process);
+  /// Waits for the device first.
+  void disconnect();
+  /// Every peer has disconnected.
+  void pause() { window_->pause(masks()); }
+
+  /// What the destructor does, for a caller that must not wait there. No call may follow.
+  void close() noexcept;
+
+  /// The first half of a synced dispatch.
+  Counts route(Call call, const Queue& queue);
+  void dispatch(Call call, const Queue& queue);
+  void combine(Call call, const Queue& queue);
+  /// The halves of a low-latency call. No other call comes between them.
+  void start(Call call, const Queue& queue);
+  void finish(Call call, const Queue& queue);
+  void barrier(const Queue& queue);
+  /// Takes the place of a call whose shape `rank`, on another node, does not share. It fails on every peer.
+  void refuse(const Shape& mine, int rank, const Shape& theirs, const Queue& queue);
+  /// For the steps that involve no peer.
+  void run_alone(Step step, Call call, const Queue& queue);
+
+  [[nodiscard]] bool failed() const;
+  void check() const;
+
+ private:
+  [[nodiscard]] std::size_t peers() const { return static_cast<std::size_t>(settings_.peers); }
+  void fill(Call& call) const;
+  void enter(Call& call, const Queue& queue);
+  void announce(Call& call, const char* rows) const;
+  void publish(std::span<char* const> windows);
+  void send_counts(Call& call, const Queue& queue);
+  void signal(const Call& call, const Queue& queue);
+  void wait(const Call& call, const Queue& queue);
+  void meet(const Call& call, const Queue& queue);
+  void await_counts(const Queue& queue);
+  void settle(const Queue& queue);
+
+  Settings settings_;
+  Runner runner_;
+  std::shared_ptr<Window> window_;
+  std::shared_ptr<Presence> presence_;
+  std::shared_ptr<const Event> event_;
+  std::vector<std::shared_ptr<const void>> peers_;  // They keep the peers' windows mapped. Empty while disconnected.
+  std::optional<Rendezvous> rendezvous_;
+  std::optional<Stream> last_stream_;
+  bool stuck_ = false;  // The host gave up waiting for the device.
+};
+
+}  // namespace pagewell::ep

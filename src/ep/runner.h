@@ -1,0 +1,50 @@
+// Runs steps: at once on the CPU, or as kernels on a stream.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+
+#include "driver/drivers.h"
+#include "driver/launcher.h"
+#include "ep/steps/layout.h"
+
+namespace pagewell::ep {
+
+enum class Step : std::uint8_t { quantise, count, tally, signal, wait, plan, send, receive, push, reduce, total };
+
+/// Where and how widely a call runs. The CPU ignores it.
+struct Queue {
+  Stream stream{};
+  int sms = 0;       // The most to occupy. Zero means all.
+  Event epilogue{};  // If not zero, the step that writes this rank's outputs waits for it.
+};
+
+/// The kernels for one shape.
+Program program_for(int topk, int row_bytes);
+
+class Runner {
+ public:
+  Runner(Device device, Toolchain toolchain);
+
+  /// Null on the CPU.
+  [[nodiscard]] Launcher* launcher() const { return launcher_.get(); }
+  [[nodiscard]] bool capturing(Stream stream) const { return launcher_ && launcher_->capturing(stream); }
+  [[nodiscard]] Report& report() const { return *report_; }
+
+  void run(Step step, const Call& call, const Queue& queue);
+  void write(Range to, const void* from, Stream stream);
+
+ private:
+  using Kernels = std::array<Kernel, raw(Step::total) + 1>;
+
+  const Kernels& kernels_for(const Shape& shape);
+
+  Toolchain toolchain_;
+  std::unique_ptr<Launcher> launcher_;
+  int multiprocessors_ = 0;
+  std::shared_ptr<Report> report_;
+  std::map<std::pair<int, int>, Kernels> kernels_;
+};
+
+}  // namespace pagewell::ep

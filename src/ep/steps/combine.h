@@ -1,0 +1,216 @@
+// Combine. A peer that has announced a place is read there. Any other pushes its rows to the staging of the peer that
+// sent the token. Weights are always pushed.
+#pragma once
+
+#include "ep/steps/rows.h"
+
+namespace pagewell::ep {
+
+inline void push_weights(const Call& call, Offset row, const int* own_rows, int* to) {
+  for (int column = warp_thread(); column < topk_of(call); column += warp_size) {
+    if (call.shape.expanded == 0) {
+      to[column] = call.weights[row * topk_of(call) + column];
+    } else {
+      to[column] = own_rows[column] < 0 ? 0 : call.weights[own_rows[column]];
+    }
+  }
+}
+
+inline void push(const Call& call) {
+  PAGEWELL_BLOCK_SHARED Terms all_terms[block_warps];
+  Terms& terms = all_terms[block_warp()];
+  const Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const int topk = topk_of(call);
+  const int parts = call.direct != 0 ? 1 : parts_of(call);
+  const Offset items = Offset{total_of(call, call.peer)} * parts;
+
+  for (Offset item = grid_warp(); item < items; item += grid_warps()) {
+    const Offset row = item / parts;
+    const Part part = part_of(call, static_cast<int>(item - row * parts));
+    const int* const held = call.held + row * (topk + 2);
+    const int* const own_rows = held + 2;
+    const int peer = held[0] % call.peers;
+    const int lane = held[0] / call.peers;
+    const int position = held[1];
+    if (position < call.first || position >= call.first + call.chunk || control.masked[peer] != 0) continue;
+    int last = 0;
+    for (int column = 0; column < topk; ++column) last = own_rows[column] >= 0 ? column : last;
+
+    char* const staging = staging_in(call, control.windows[peer], control.epoch + 1);
+    const auto slot = [&](int column) { return combine_slot(call, lane, position, column, call.peer); };
+    const auto copy = [&](Offset from, int column) {
+      char* const target = staging + slot(column) * row_bytes_of(call);
+      spread(call, call.x + from * row_bytes_of(call), &target, 1, part);
+    };
+    if (call.shape.weighted != 0 && part.begin == 0) {
+      push_weights(call, row, own_rows, weights_in(call, staging, slot(last)));
+    }
+    if (call.direct != 0) continue;
+
+    if (call.shape.expanded == 0) {
+      copy(row, last);
+    } else if (call.shape.per_choice != 0) {
+      for (int column = 0; column <= last; ++column) {
+        if (own_rows[column] >= 0) copy(own_rows[column], column);
+      }
+    } else {
+      sync_warp();
+      for (int column = warp_thread(); column < topk; column += warp_size) {
+        terms.rows[column] = own_rows[column] < 0 ? nullptr : call.x + Offset{own_rows[column]} * row_bytes_of(call);
+      }
+      sync_warp();
+      add_up<Sum::plain>(call, terms, {nullptr, nullptr}, staging + slot(last) * row_bytes_of(call), part);
+    }
+  }
+}
+
+/// A token's terms while they are put in order.
+struct Gathering {
+  Terms terms;
+  const char* rows[most_columns];  // By column, like the next two.
+  int keys[most_columns];
+  bool closes[most_columns];
+};
+
+/// The low-latency combine is given ids again. Returns the column in which they were dispatched, or -1.
+inline int dispatched_column(const Call& call, Offset token, int column) {
+  if (call.ids == nullptr) return column;
+  const Offset id = id_at(call, token * topk_of(call) + column);
+  int found = -1;
+  for (int other = 0; id >= 0 && other < topk_of(call); ++other) {
+    if (call.choices[token * topk_of(call) + other].expert == id) found = other;
+  }
+  return found;
+}
+
+/// Lists a token's terms: all of them, or with `only` those that stand at that column.
+inline void gather(const Call& call, int lane, int position, int only, Gathering& found) {
+  const Control& control = control_in(call.window);
+  char* const staging = staging_in(call, call.window, control.epoch);
+  const int topk = topk_of(call);
+  const Offset token = Offset{lane} * call.tokens + position;
+  const bool per_choice = call.shape.per_choice != 0;
+
+  sync_warp();
+  for (int column = warp_thread(); column < topk; column += warp_size) {
+    found.rows[column] = nullptr;
+    found.keys[column] = most_peers * most_topk + column;
+    const int sent = dispatched_column(call, token, column);
+    if (sent < 0) continue;
+    const Route route = route_of(call, lane, position, sent);
+    if (route.peer < 0 || control.masked[route.peer] != 0) continue;
+    const int stands_at = per_choice ? column : route.last;
+    if (only >= 0 && stands_at != only) continue;
+
+    const char* const place = place_of(call, route.peer);
+    if (column != stands_at && (place == nullptr || call.shape.expanded == 0)) continue;
+    found.rows[column] = place != nullptr
+                             ? place + row_of(call, lane, route) * row_bytes_of(call)
+                             : staging + combine_slot(call, lane, position, sent, route.peer) * row_bytes_of(call);
+    found.keys[column] = (call.shape.legacy != 0 ? route.peer : stands_at) * most_topk + column;
+    found.closes[column] = column == stands_at;
+  }
+  sync_warp();
+  for (int column = warp_thread(); column < topk; column += warp_size) {
+    int term = 0;
+    for (int other = 0; other < topk; ++other) term += found.keys[other] < found.keys[column] ? 1 : 0;
+    found.terms.rows[term] = found.rows[column];
+    if (found.rows[column] == nullptr) continue;
+    found.terms.closes[term] = found.closes[column];
+    if (is_low_latency(call) && call.weights != nullptr) {
+      found.terms.weights[term] = float_of(static_cast<unsigned>(call.weights[token * topk + column]));
+    }
+  }
+  sync_warp();
+}
+
+inline int returned_weight(const Call& call, int lane, int position, int column) {
+  char* const staging = staging_in(call, call.window, control_in(call.window).epoch);
+  const auto pushed = [&](const Route& route) {
+    return weights_in(call, staging, combine_slot(call, lane, position, route.last, route.peer))[column];
+  };
+  if (call.shape.legacy == 0) {
+    const Route route = route_of(call, lane, position, column);
+    return route.peer < 0 ? 0 : pushed(route);
+  }
+  float sum = 0;
+  for (int done = -1;;) {
+    Route next{most_peers, 0, 0, 0, 0};
+    for (int other = 0; other < topk_of(call); ++other) {
+      const Route route = route_of(call, lane, position, other);
+      if (route.peer > done && route.peer < next.peer) next = route;
+    }
+    if (next.peer == most_peers) return static_cast<int>(bits_of(sum));
+    sum += float_of(static_cast<unsigned>(pushed(next)));
+    done = next.peer;
+  }
+}
+
+inline void add_token(const Call& call, const Terms& terms, Sum kind, Offset row, Part part) {
+  const Offset at = row * row_bytes_of(call);
+  const char* const biases[2]{call.first_bias != nullptr ? call.first_bias + at : nullptr,
+                              call.second_bias != nullptr ? call.second_bias + at : nullptr};
+  if (kind == Sum::plain) add_up<Sum::plain>(call, terms, biases, call.out + at, part);
+  if (kind == Sum::grouped) add_up<Sum::grouped>(call, terms, biases, call.out + at, part);
+  if (kind == Sum::weighted) add_up<Sum::weighted>(call, terms, biases, call.out + at, part);
+}
+
+/// A replayed graph raises nothing, so a failure shows in its results.
+inline void poison(const Call& call, Offset rows) {
+  for (Offset at = grid_thread() * 16; at < rows * row_bytes_of(call); at += grid_size() * 16) {
+    store(call.out + at, Unit<4>{{~0U, ~0U, ~0U, ~0U}});
+  }
+}
+
+inline void reduce(const Call& call) {
+  PAGEWELL_BLOCK_SHARED Gathering all[block_warps];
+  Gathering& found = all[block_warp()];
+  const int outputs = call.shape.separate != 0 ? topk_of(call) : 1;
+  if (control_in(call.window).failed != 0) {
+    poison(call, Offset{call.nodes} * call.tokens * outputs);
+    return;
+  }
+  Sum kind = call.shape.expanded != 0 && call.shape.per_choice == 0 ? Sum::grouped : Sum::plain;
+  if (is_low_latency(call) && call.weights != nullptr) kind = Sum::weighted;
+  const int parts = parts_of(call);
+  const int positions = least(call.tokens - call.first, call.chunk);
+
+  for (Offset item = grid_warp(); item < Offset{call.nodes} * positions * parts; item += grid_warps()) {
+    const int index = static_cast<int>(item / parts);
+    const Part part = part_of(call, static_cast<int>(item - Offset{index} * parts));
+    const int lane = index / positions;
+    const int position = call.first + index % positions;
+    const Offset token = Offset{lane} * call.tokens + position;
+    for (int output = 0; output < outputs; ++output) {
+      gather(call, lane, position, call.shape.separate != 0 ? output : -1, found);
+      if (call.shape.separate != 0 && found.terms.rows[0] == nullptr) continue;
+      add_token(call, found.terms, kind, token * outputs + output, part);
+    }
+    if (call.shape.weighted == 0 || part.begin != 0) continue;
+    for (int column = warp_thread(); column < topk_of(call); column += warp_size) {
+      call.out_weights[token * topk_of(call) + column] = returned_weight(call, lane, position, column);
+    }
+  }
+}
+
+/// Adds the rows that came back from the nodes. `terms` lists them for each of this rank's own tokens.
+inline void total(const Call& call) {
+  PAGEWELL_BLOCK_SHARED Terms all_terms[block_warps];
+  Terms& terms = all_terms[block_warp()];
+  const int parts = parts_of(call);
+  for (Offset item = grid_warp(); item < Offset{call.tokens} * parts; item += grid_warps()) {
+    const Offset token = item / parts;
+    sync_warp();
+    for (int column = warp_thread(); column < topk_of(call); column += warp_size) {
+      const Offset cell = token * topk_of(call) + column;
+      terms.rows[column] = call.terms[cell] < 0 ? nullptr : call.x + Offset{call.terms[cell]} * row_bytes_of(call);
+      if (call.weights != nullptr) terms.weights[column] = float_of(static_cast<unsigned>(call.weights[cell]));
+    }
+    sync_warp();
+    add_token(call, terms, call.weights != nullptr ? Sum::weighted : Sum::plain, token,
+              part_of(call, static_cast<int>(item - token * parts)));
+  }
+}
+
+}  // namespace pagewell::ep

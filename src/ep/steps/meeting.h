@@ -1,0 +1,115 @@
+// Signalling and waiting, each in one block. `wait` is the only step that spins.
+#pragma once
+
+#include "ep/steps/team.h"
+
+namespace pagewell::ep {
+
+/// For one thread.
+inline void fail(const Call& call, const Fault& fault) {
+  control_in(call.window).failed = 1;
+  call.report->fault = fault;
+  release(call.report->faulted, 1);
+}
+
+/// Turns a lane's counts for a bin into running sums, and returns the whole.
+inline int sum_tiles(const Call& call, int lane, int bin) {
+  constexpr int batch = 16;  // Loads in flight.
+  int sum = 0;
+  for (int first = 0; first < tiles_of(call); first += batch) {
+    int counts[batch];
+    PAGEWELL_UNROLL
+    for (int index = 0; index < batch; ++index) {
+      counts[index] = first + index < tiles_of(call) ? tile_of(call, lane, first + index)[bin] : 0;
+    }
+    PAGEWELL_UNROLL
+    for (int index = 0; index < batch; ++index) {
+      if (first + index < tiles_of(call)) tile_of(call, lane, first + index)[bin] = sum;
+      sum += counts[index];
+    }
+  }
+  return sum;
+}
+
+/// Writes this rank's counts into every peer's window, for the next signal to announce. One block.
+inline void tally(const Call& call) {
+  const Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const unsigned epoch = control.epoch + 1;
+  for (int index = block_thread(); index < call.nodes * bins_of(call); index += block_size()) {
+    const int count = sum_tiles(call, index / bins_of(call), index % bins_of(call));
+    for (int peer = 0; peer < call.peers; ++peer) {
+      if (control.masked[peer] == 0) counts_in(control.windows[peer], epoch, call.peer)[index] = count;
+    }
+  }
+}
+
+inline Shape shape_of(const Call& call) {
+  Shape shape = call.shape;
+  if (call.starts != nullptr && call.routing == 0) shape.routed_at = routed_at(call);
+  return shape;
+}
+
+/// Tells every peer that this rank's earlier steps are done.
+inline void signal(const Call& call) {
+  Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const unsigned epoch = control.epoch + 1;
+  for (int peer = block_thread(); peer < call.peers; peer += block_size()) {
+    if (control.masked[peer] != 0) continue;
+    Control& theirs = control_in(control.windows[peer]);
+    const Fault fault = call.refusal.kind != Fault::none ? call.refusal : control.own;
+    theirs.headers[epoch % 2][call.peer] = {shape_of(call), fault, epoch, call.tokens, call.direct, call.place};
+    release(theirs.arrived[call.peer], epoch);
+  }
+  sync_block();
+  if (block_thread() == 0) control.epoch = epoch;
+}
+
+inline Fault wait_for(const Call& call, int peer, Offset since) {
+  Control& control = control_in(call.window);
+  const unsigned epoch = control.epoch;
+  const int rank = rank_of(call, peer);
+  const Offset began = cycles();
+  bool late = false;
+  while (!late && static_cast<int>(acquire(control.arrived[peer]) - epoch) < 0) {
+    const Offset waited = nanoseconds() - since;
+    late = waited > call.timeout;
+    relax(waited);
+  }
+  if (call.waited != nullptr) call.waited[rank] += cycles() - began;
+
+  const Header& header = control.headers[epoch % 2][peer];
+  if (late || header.epoch != epoch) {
+    if (call.masks_late == 0) return {late ? Fault::late : Fault::out_of_step, rank, 0, 0, 0, 0};
+    control.masked[peer] = 1;
+    return {};
+  }
+  if (header.fault.kind != Fault::none) return header.fault;
+  return compare_shapes(shape_of(call), rank_of(call, call.peer), header.shape, rank);
+}
+
+/// Waits for every peer's signal. Peers read the same headers, so all but lateness fails them at the same epoch.
+inline void wait(const Call& call) {
+  PAGEWELL_BLOCK_SHARED Fault faults[most_peers];
+  const Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const Offset since = nanoseconds();
+  for (int peer = block_thread(); peer < call.peers; peer += block_size()) {
+    faults[peer] = control.masked[peer] != 0 ? Fault{} : wait_for(call, peer, since);
+  }
+  sync_block();
+  if (block_thread() != 0) return;
+
+  Fault worst = call.refusal;
+  unsigned long long late = 0;
+  for (int peer = 0; peer < call.peers; ++peer) {
+    if (faults[peer].kind == Fault::late) late |= 1ULL << peer;
+    const bool worse = faults[peer].kind >= Fault::out_of_step && faults[peer].kind > worst.kind;
+    if (worst.kind == Fault::none || worse) worst = faults[peer];
+  }
+  if (late != 0) worst.found = static_cast<Offset>(late);
+  if (worst.kind != Fault::none) fail(call, worst);
+}
+
+}  // namespace pagewell::ep

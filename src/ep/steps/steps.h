@@ -1,0 +1,28 @@
+// Every step. For NVRTC this is the whole program, with PAGEWELL_TOPK and PAGEWELL_ROW_BYTES defined.
+#pragma once
+
+#include "ep/steps/combine.h"
+#include "ep/steps/dispatch.h"
+#include "ep/steps/quantise.h"
+
+#define PAGEWELL_EP_STEPS(STEP) \
+  STEP(quantise)                \
+  STEP(count)                   \
+  STEP(tally)                   \
+  STEP(signal)                  \
+  STEP(wait)                    \
+  STEP(plan)                    \
+  STEP(send)                    \
+  STEP(receive)                 \
+  STEP(push)                    \
+  STEP(reduce)                  \
+  STEP(total)
+
+#ifdef __CUDACC_RTC__
+#define PAGEWELL_KERNEL(step)                                                  \
+  extern "C" __global__ void __launch_bounds__(pagewell::ep::block_threads, 1) \
+      pagewell_ep_##step(const __grid_constant__ pagewell::ep::Call call) {    \
+    pagewell::ep::step(call);                                                  \
+  }
+PAGEWELL_EP_STEPS(PAGEWELL_KERNEL)
+#endif

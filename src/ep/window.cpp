@@ -1,0 +1,152 @@
+#include "ep/window.h"
+
+#include <set>
+
+#include "heap/registry.h"
+#include "region/current.h"
+#include "region/regions.h"
+
+namespace pagewell::ep {
+namespace {
+
+constexpr Bytes piece_alignment = 512_B;
+
+/// Regions last as long as the process, so windows reuse their tags.
+class Tags {
+ public:
+  std::string take() {
+    const std::scoped_lock lock{mutex_};
+    for (int number = 0;; ++number) {
+      if (const auto [tag, fresh] = taken_.insert(concat("pagewell.ep.", number)); fresh) return *tag;
+    }
+  }
+  void give_back(const std::string& tag) {
+    const std::scoped_lock lock{mutex_};
+    taken_.erase(tag);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> taken_;
+};
+
+Tags& tags() {
+  static auto* const all = new Tags;
+  return *all;
+}
+
+}  // namespace
+
+std::shared_ptr<const Event> make_event(Driver& driver) {
+  return {new Event{driver.create_event()}, [&driver](const Event* event) {
+            attempt([&] { driver.destroy_event(*event); });
+            delete event;
+          }};
+}
+
+Window::Window(Device device, Bytes kept, Bytes lendable)
+    : device_{device}, heap_{&open_heap(device)}, tag_{tags().take()}, kept_{round_up(kept, piece_alignment)} {
+  try {
+    const Region& region = process_regions().define({.tag = tag_, .keep = Keep::nothing});
+    range_.size = kept_ + lendable;
+    range_.start = heap_->allocate({.size = range_.size, .stream = {.transient = true}, .region = region.id});
+    hold();
+    drain();  // Its pages may have had work queued, and peers follow none of our streams.
+  } catch (...) {
+    let_go();
+    throw;
+  }
+}
+
+Window::~Window() { let_go(); }
+
+void Window::hold() { lease_ = heap_->lease(range_.start, "an expert-parallel buffer (use its own pause())")->id; }
+
+void Window::let_go() noexcept {
+  if (lease_) heap_->end_lease(*lease_);
+  heap_->free(range_.start);
+  attempt([this] {
+    if (range_.start != Address{} && !lease_) process_regions().resume({&tag_, 1});
+    tags().give_back(tag_);
+    heap_->trim();  // The heap may not be PyTorch's allocator, and then nothing else would use the pages.
+  });
+}
+
+void Window::drain() const {
+  const auto event = make_event(driver());
+  driver().record_all(*event);
+  driver().wait_on_host(*event);
+}
+
+void Window::cool() {
+  const std::scoped_lock lock{mutex_};
+  std::shared_ptr<const Event> event;
+  for (auto& [address, piece] : pieces_) {
+    if (piece.lent || piece.cooled) continue;
+    if (!event) {
+      event = make_event(driver());
+      if (!heap_->between_captures([&] { driver().record_all(*event); })) return;
+    }
+    piece.cooled = event;
+  }
+}
+
+std::shared_ptr<const Range> Window::lend(Bytes size) {
+  cool();
+  auto loan = std::make_unique<Range>(range_.start + kept_, round_up(size, piece_alignment));
+  {
+    const std::scoped_lock lock{mutex_};
+    std::erase_if(pieces_, [this](const auto& at) { return at.second.cooled && driver().finished(*at.second.cooled); });
+    for (const auto& [address, piece] : pieces_) {
+      if (address >= loan->end()) break;
+      loan->start = address + piece.size;
+    }
+    if (size == 0_B || loan->end() > range_.end()) return nullptr;
+    pieces_[loan->start].size = loan->size;
+  }
+  return {loan.release(), [window = shared_from_this()](const Range* back) {
+            const std::unique_ptr<const Range> owned{back};
+            const std::scoped_lock lock{window->mutex_};
+            window->pieces_[back->start].lent = false;
+          }};
+}
+
+void Window::pause(Range also) {
+  if (!lease_) return;
+  drain();
+  std::map<Address, std::vector<std::byte>> saved;
+  saved[also.start].resize(raw(also.size));
+  {
+    const std::scoped_lock lock{mutex_};
+    for (const auto& [address, piece] : pieces_) {
+      if (piece.lent) saved[address].resize(raw(piece.size));
+    }
+  }
+  Copier& copier = driver().copier();
+  for (auto& [address, bytes] : saved)
+    copier.copy_to_host(pagewell::to_address(bytes.data()), {address, Bytes{bytes.size()}});
+  copier.finish();
+
+  heap_->end_lease(*lease_);
+  lease_.reset();
+  try {
+    process_regions().pause({&tag_, 1});
+  } catch (...) {
+    hold();
+    throw;
+  }
+  saved_ = std::move(saved);
+}
+
+void Window::resume() {
+  if (lease_) return;
+  process_regions().resume({&tag_, 1});
+  hold();
+  Copier& copier = driver().copier();
+  for (auto& [address, bytes] : saved_)
+    copier.copy_from_host({address, Bytes{bytes.size()}}, pagewell::to_address(bytes.data()));
+  copier.finish();
+  saved_.clear();
+}
+
+}  // namespace pagewell::ep
