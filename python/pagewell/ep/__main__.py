@@ -1,0 +1,5 @@
+import typer
+
+from pagewell.ep._command import main
+
+typer.run(main)

@@ -1,0 +1,222 @@
+"""`Buffer`'s low-latency mode: calls that send without asking, and never wait on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagewell._core import ep as native
+from pagewell.ep import _checks
+from pagewell.ep._base import Base
+from pagewell.ep._channel import Cargo, Channel, Routing, Rows, Verb
+from pagewell.ep._checks import require, up
+from pagewell.ep._streams import Work
+from pagewell.ep.utils import EventOverlap
+
+Hook = Callable[[], None]
+
+
+class Handle(tuple[Tensor, Tensor, int, int, int]):
+    """Each row's token, each source's `start << 32 | count`, the most tokens a rank, hidden, and experts."""
+
+    routing: Routing
+
+
+class _Receive:
+    """The second half of a call. It runs once, on the stream of the first."""
+
+    def __init__(self, channel: Channel, call: native.Call, work: Work, conclude: Hook | None) -> None:
+        self._pending: tuple[Channel, native.Call, Work, Hook | None] | None = channel, call, work, conclude
+        self._stream = work.stream
+
+    def run(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        channel, call, work, conclude = pending
+        channel.ready().finish(call, work.queue)
+        if conclude is not None and channel.members.nodes > 1:
+            with torch.cuda.stream(self._stream):
+                conclude()
+
+    def __call__(self) -> None:
+        self.run()
+        if self._stream is not None and (current := torch.cuda.current_stream(self._stream.device)) != self._stream:
+            current.wait_stream(self._stream)
+
+
+class LowLatency(Base):
+    low_latency_mode: bool
+    group_size: int
+    _device: torch.device
+    _receive: _Receive | None = None
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        rows = 4 * num_experts * num_max_dispatch_tokens_per_rank
+        return (rows * (2 * hidden + hidden // 32) + 2 * up(4 * num_experts, 128)) // 128 * 128 + 128
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
+        """Returns `recv_x` as [local experts, ranks * most tokens, hidden], the counts, handle, event and hook."""
+        channel, most = self._low_latency(), num_max_dispatch_tokens_per_rank
+        require(not (use_fp8 and use_ue8m0) or round_scale, "use_ue8m0 needs round_scale=True.")
+        require(0 < most * num_experts <= 2**30, "the most tokens a rank, times num_experts, must be from 1 to 2^30.")
+        x = _checks.rows("x", x, self._device, (torch.bfloat16,), (None, None))
+        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (len(x), None))
+        routing = Routing(channel, ids, num_experts, most, max_rows=self.group_size * most)
+        local, rows, hidden = num_experts // self.group_size, routing.rows, x.shape[1]
+        call = routing.call(Verb.low_latency_dispatch, expanded=True)
+        call.statistics = statistics = _checks.optional(
+            "cumulative_local_expert_recv_stats",
+            cumulative_local_expert_recv_stats,
+            self._device,
+            (torch.int32,),
+            (local,),
+        )
+
+        with self._work(call, dispatch_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
+            cargo = Cargo(x, None, None, ids)
+            if use_fp8:
+                cargo.x, cargo.scales = self._quantise(work, routing, x, round_scale, use_ue8m0)
+            channel.load(call, work, routing, cargo)
+            got = Cargo(cargo.x.new_empty(local, rows, hidden), None, None, None)
+            if cargo.scales is not None:
+                got.scales = cargo.scales.new_empty(local, cargo.scales.shape[1], rows).transpose(1, 2)
+            call.out, call.out_scales, call.scale_block = got.x, got.scales, rows
+            call.expert_counts = counts = channel.ints(local)
+            call.sources = sources = channel.ints(local, rows)
+            call.ranges = ranges = torch.empty(local, self.group_size, dtype=torch.int64, device=self._device)
+            work.tensors += [x, statistics, counts, sources, ranges, *got.tensors()]
+            hook = self._send(call, work, return_recv_hook)
+        handle = Handle((sources, ranges, most, hidden, num_experts))
+        handle.routing = routing
+        return got.rows(), counts, handle, work.event, hook
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """Returns each token's weighted sum, the event and the hook."""
+        channel = self._low_latency()
+        if use_logfmt:
+            raise NotImplementedError("pagewell.ep does not offer LogFMT. Leave use_logfmt out, and rows go as BF16.")
+        routing = channel.own(getattr(handle, "routing", None))
+        if zero_copy:
+            x = self.get_next_low_latency_combine_buffer(handle)
+        layout = routing.experts // self.group_size, routing.rows, None
+        x = _checks.rows("x", x, self._device, (torch.bfloat16,), layout)
+        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (routing.tokens, routing.topk))
+        factors = _checks.tensor("topk_weights", topk_weights, self._device, (torch.float32,), ids.shape)
+        out = _checks.optional("out", out, self._device, (torch.bfloat16,), (routing.tokens, x.shape[2]))
+        require(out is None or out.data_ptr() % 16 == 0, "out must start on a multiple of 16 bytes.")
+        call = routing.call(Verb.low_latency_combine, expanded=True)
+        call.shape.per_choice = call.shape.separate = 1
+
+        with self._work(call, combine_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
+            out = x.new_empty(routing.tokens, x.shape[2]) if out is None else out
+            conclude = channel.load_returns(call, work, routing, x, out, weighting=(ids, factors))
+            hook = self._send(call, work, return_recv_hook, conclude)
+        return out, work.event, hook
+
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
+        """The tensor that `zero_copy=True` combines. It is the buffer's own memory, the same for every call."""
+        _, _, most, hidden, experts = handle
+        spare = self._low_latency().spare(2 * experts * most * hidden)
+        return spare.view(torch.bfloat16).view(experts // self.group_size, self.group_size * most, hidden)
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """Nothing needs cleaning: the two modes share no memory, and no call relies on zeroes."""
+        self._low_latency()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        require(0 <= rank_to_mask < self.group_size, f"there is no rank {rank_to_mask} among {self.group_size}.")
+        self._masks()[rank_to_mask].fill_(int(mask))
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        _checks.tensor("mask_status", mask_status, self._device, (torch.int32,), (self.group_size,)).copy_(
+            self._masks()
+        )
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._masks().zero_()
+
+    def pause(self) -> None:
+        self._complete()
+        super().pause()
+
+    def destroy(self) -> None:
+        try:
+            self._complete()
+        finally:
+            super().destroy()
+
+    def _low_latency(self) -> Channel:
+        require(self.low_latency_mode, "this call needs a buffer made with low_latency_mode=True.")
+        return self._live()[-1]
+
+    def _masks(self) -> Tensor:
+        channel = self._low_latency()
+        require(channel.members.nodes == 1, "ranks can be masked only if all are on one node.")
+        return channel.ready().masks()[0].view(torch.int32)
+
+    def _complete(self) -> None:
+        """Runs a hook that is still due. Peers may reuse a half of the staging once this rank has sent again."""
+        receive, self._receive = self._receive, None
+        if receive is not None:
+            receive.run()
+
+    def _work(self, call: native.Call, waited: Tensor | None, asynchronous: bool, hooked: bool) -> Work:
+        require(not (asynchronous and hooked), "return_recv_hook and async_finish exclude each other.")
+        call.waited = _checks.optional("the wait statistics", waited, self._device, (torch.int64,), (self.group_size,))
+        self._complete()
+        work = Work(self._stream, 0, asynchronous=asynchronous)
+        work.tensors.append(waited)
+        return work
+
+    def _quantise(self, work: Work, routing: Routing, x: Tensor, rounded: bool, packed: bool) -> tuple[Tensor, Tensor]:
+        tokens, hidden = x.shape
+        count = -(-hidden // (native.SCALE_CHANNELS * (4 if packed else 1)))
+        call = routing.call(Verb.low_latency_dispatch, expanded=True)
+        call.shape.row_bytes, call.shape.scales, call.tokens = hidden, count, tokens
+        call.round_scales, call.pack_scales = int(rounded), int(packed)
+        call.x = x = _checks.aligned(x)
+        call.out = data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        call.out_scales = scales = x.new_empty(tokens, count, dtype=torch.int32 if packed else torch.float32)
+        self._channels[-1].exchange.quantise(call, work.queue)
+        return data, scales
+
+    def _send(self, call: native.Call, work: Work, hooked: bool, conclude: Hook | None = None) -> Hook | None:
+        channel = self._channels[-1]
+        channel.exchange.start(call, work.queue)
+        receive = _Receive(channel, call, work, conclude)
+        if not hooked:
+            receive.run()
+        self._receive = receive if hooked else None
+        return self._receive

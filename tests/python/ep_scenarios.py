@@ -1,0 +1,305 @@
+"""What the expert-parallel tests do on every device. Each scenario is collective, and takes a group and a device."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pagewell
+from pagewell import _core, ep
+from pagewell.ep import _verify
+from pagewell.ep._problem import same
+
+SIZE = _verify.SIZES["usual"]
+
+
+def in_processes(ranks, body, nodes=1, backend="gloo", prepare=None, timeout=280):
+    """Forks a process for each rank, which calls `body(group)`. The first failure ends them all."""
+    context = multiprocessing.get_context("fork")
+
+    def live(rank, folder):
+        try:
+            torch.set_num_threads(1)
+            os.environ.update(PAGEWELL_EP_NODE=str(rank * nodes // ranks), GLOO_SOCKET_IFNAME="lo")
+            if prepare:
+                prepare(rank)
+            dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
+            body(dist.group.WORLD)
+        except BaseException:
+            Path(folder, f"{rank}.failure").write_text(f"rank {rank}: {traceback.format_exc()[-3500:]}")
+            os._exit(1)
+        os._exit(0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [context.Process(target=live, args=(rank, folder)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        try:
+            running = {process.sentinel: process for process in processes}
+            while running:
+                ended = wait(running, timeout)
+                assert ended, "timed out"
+                for process in map(running.pop, ended):
+                    process.join()
+                    failures = sorted(Path(folder).glob("*.failure"), key=lambda path: path.stat().st_mtime_ns)
+                    assert process.exitcode == 0, failures[0].read_text() if failures else f"status {process.exitcode}"
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def meet(group):
+    """On the host, and with no part of the buffer."""
+    if isinstance(group, dist.ProcessGroup):
+        dist.all_gather_object([None] * group.size(), None, group)
+    else:
+        group._gather(None)
+
+
+def finish(device):
+    if device.type == "cuda":
+        torch.cuda.current_stream().synchronize()
+
+
+def elastic(group, device, **options):
+    sizes = {"num_max_tokens_per_rank": SIZE.most, "hidden": SIZE.hidden, "num_topk": SIZE.topk}
+    return ep.ElasticBuffer(group, **sizes, **options, device=device), _verify.problem_for(group, device, SIZE)
+
+
+def round_trip(buffer, problem):
+    rows, _, _, handle, _ = buffer.dispatch(problem.x, problem.ids, num_experts=problem.experts)
+    same("recv_x", rows, problem.laid_out(problem.all["x"], False))
+    answers = problem.laid_out(problem.all["answers"], False, by_column=True)
+    same("the sum", buffer.combine(answers, handle)[0], problem.combined(False, True, True, 0))
+    return rows, handle
+
+
+def region_of(tensor):
+    region = _core.region.region_at(tensor.data_ptr())
+    return region and region.tag
+
+
+def held_bytes(device):
+    return pagewell.stats(device).held_bytes
+
+
+def bad_input_is_named_on_every_rank_and_loses_nothing(group, device):
+    buffer, problem = elastic(group, device)
+    last = group.size() - 1
+    guilty = group.rank() == last
+    for row, message in (
+        ([problem.experts], f"selects expert {problem.experts}. Use 0 to {problem.experts - 1}"),
+        ([-2], "selects expert -2"),
+        ([2**32 + 1], "selects expert 4294967297"),
+        ([3, 1, 3], "selects expert 3 twice"),
+    ):
+        ids = problem.ids.clone()
+        if guilty:
+            ids[5] = torch.tensor(row + [-1] * (SIZE.topk - len(row)))
+        with pytest.raises(RuntimeError, match=f"token 5 of rank {last} {message}"):
+            buffer.dispatch(problem.x, ids, num_experts=problem.experts)
+    usual = {"x": problem.x, "topk_idx": problem.ids, "num_experts": problem.experts}
+    for change, subject in (
+        ({"x": problem.x.view(torch.uint8)[:, : SIZE.hidden].contiguous()}, "the bytes in a row"),
+        ({"num_experts": 2 * problem.experts}, "num_experts"),
+        ({"num_max_tokens_per_rank": 99}, "num_max_tokens_per_rank"),
+        ({"expert_alignment": 8}, "expert_alignment"),
+        ({"topk_weights": problem.weights}, "whether there are topk_weights"),
+    ):
+        with pytest.raises(RuntimeError, match=f"the ranks disagree on {subject}: .*rank {last} has"):
+            buffer.dispatch(**(usual | change if guilty else usual))
+    with pytest.raises(AssertionError, match=rf"rank {group.rank()} has \d+ tokens, and the most tokens a rank is 3"):
+        buffer.dispatch(**usual, num_max_tokens_per_rank=3)
+    round_trip(buffer, problem)
+
+
+def faults_in_calls_that_do_not_wait_are_reported(group, device):
+    """The CPU raises at once. A GPU marks the results, and raises from then on."""
+    buffer, problem = elastic(group, device)
+    (rows, first), (_, second) = round_trip(buffer, problem), round_trip(buffer, problem)
+    with pytest.raises(RuntimeError, match="disagree on the dispatch that made the handle"):  # noqa: PT012
+        total = buffer.combine(rows, second if group.rank() else first)[0]
+        assert total.isnan().all()
+        buffer.check()
+    buffer.pause()
+    buffer.resume()
+    round_trip(buffer, problem)
+
+    legacy = ep.Buffer(group, 2**20, device=device)
+    ids = torch.where(torch.arange(SIZE.topk, device=device) == 0, 0, -1).expand_as(problem.ids).contiguous()
+    per_expert = legacy.get_dispatch_layout(ids, problem.experts)[2]
+    arguments = {"topk_idx": ids, "topk_weights": problem.weights, "num_worst_tokens": SIZE.most}
+    with pytest.raises(RuntimeError, match=r"rank 0 would receive \d+ tokens, and num_worst_tokens is 20"):  # noqa: PT012
+        assert (legacy.dispatch(problem.x, num_tokens_per_expert=per_expert, **arguments)[1] == -1).all()
+        legacy.check()
+
+
+def nobody_sends_anything(group, device):
+    nothing = dataclasses.replace(SIZE, most=1, fewer=1)
+    buffer, problem = elastic(group, device)
+    for x, ids in ((problem.x[:0], problem.ids[:0]), (problem.x, torch.full_like(problem.ids, -1))):
+        for expanded in (False, True):
+            rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=problem.experts, do_expand=expanded)
+            assert rows.shape == (0, SIZE.hidden) and handle.num_recv_tokens_per_expert_list == [0] * SIZE.local
+            same("the sum", buffer.combine(rows, handle, bias=x)[0], x + 0)
+    legacy = ep.Buffer(group, 2**20, device=device)
+    layout = legacy.get_dispatch_layout(problem.ids[:0], problem.experts)
+    rows, _, _, counts, handle, _ = legacy.dispatch(problem.x[:0], None, layout[0], layout[1], layout[3], layout[2])
+    assert counts == [0] * SIZE.local and legacy.combine(rows, handle)[0].shape == (0, SIZE.hidden)
+    _verify.low_latency(group, device, nothing, every=11)
+
+
+def odd_tensors_are_taken(group, device):
+    """Narrow ids, and rows that start off a 16-byte boundary."""
+
+    def shifted(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+    buffer, problem = elastic(group, device)
+    rows, ids, _, handle, _ = buffer.dispatch(shifted(problem.x), problem.ids.int(), num_experts=problem.experts)
+    same("recv_x", rows, problem.laid_out(problem.all["x"], False))
+    same("recv_topk_idx", ids.cpu(), problem.arrivals(1).local_ids.int())
+    expanded = buffer.dispatch(problem.x, handle=handle, do_expand=True)[0]
+    same("the other layout", expanded, problem.laid_out(problem.all["x"], True))
+    answers = shifted(problem.laid_out(problem.all["answers"], False, by_column=True))
+    total = buffer.combine(answers, handle, bias=shifted(problem.biases[0]))[0]
+    same("the sum", total, problem.combined(False, True, True, 1))
+
+
+def outputs_are_lent_and_never_overwritten(group, device):
+    """For ranks in several processes."""
+    before = held_bytes(device)
+    buffer, problem = elastic(group, device, num_direct_bytes=40_000, explicitly_destroy=True)
+    arguments = {"topk_idx": problem.ids, "num_experts": problem.experts}
+    kept = [buffer.dispatch(problem.x * 2**power, **arguments)[0] for power in range(6)]
+    assert region_of(kept[0]).startswith("pagewell.ep.") and region_of(kept[-1]) is None
+    assert region_of(buffer.dispatch(problem.x, **arguments, allocate_on_comm_stream=True)[0]) is None
+
+    address, view = kept[0].data_ptr(), kept.pop(0)[1:]
+    assert buffer.dispatch(problem.x, **arguments)[0].data_ptr() != address
+    del view
+    for _ in range(2):  # The first may come before the device has shown that the memory is free.
+        kept[:0] = [None]
+        kept[0] = buffer.dispatch(problem.x, **arguments)[0]
+        finish(device)
+    del kept[0 if kept[1].data_ptr() == address else 1]
+    assert kept[0].data_ptr() == address
+
+    buffer.pause()
+    buffer.resume()
+    buffer.destroy()
+    for power, rows in enumerate(kept):
+        same("an old output", rows, problem.laid_out(problem.all["x"] * 2**power, False))
+    meet(group)
+    del kept, rows
+    assert held_bytes(device) == before
+
+
+def pausing_frees_the_memory_and_keeps_the_handles(group, device):
+    buffer, problem = elastic(group, device, num_bytes=2**26)
+    _, handle = round_trip(buffer, problem)
+    tag = buffer._channels[0].exchange.tag
+    held = lambda: _core.region.stats(device.type, device.index or 0)[tag][2]  # noqa: E731
+    assert held() >= 2**26
+    with pytest.raises(RuntimeError, match="expert-parallel buffer"):
+        pagewell.pause(tag)
+    for _ in range(2):
+        buffer.pause()
+        assert held() == 0
+    with pytest.raises(RuntimeError, match="paused"):
+        buffer.dispatch(problem.x, handle=handle)
+    buffer.resume()
+    assert held() >= 2**26
+    same("recv_x", buffer.dispatch(problem.x, handle=handle)[0], problem.laid_out(problem.all["x"], False))
+    round_trip(buffer, problem)
+
+
+def hooks_may_be_late_or_forgotten(group, device):
+    problem = _verify.problem_for(group, device, SIZE)
+    buffer = _verify.low_latency_buffer(group, device, SIZE)
+    arguments = problem.ids, SIZE.most, problem.experts
+    options = {"use_fp8": False, "return_recv_hook": True}
+    calls = [buffer.low_latency_dispatch(problem.x * 2**power, *arguments, **options) for power in range(4)]
+    for power, (rows, counts, _, _, hook) in reversed(list(enumerate(calls))):
+        hook()
+        real = torch.arange(rows.shape[1], device=device) < counts[:, None]
+        same("recv_x", rows[real], problem.laid_out(problem.all["x"] * 2**power, True))
+
+    # The combine's columns need not be the dispatch's.
+    rows[real] = problem.laid_out(problem.all["answers"], True, by_column=True)
+    ids, weights = problem.ids.flip(1), problem.weights.flip(1)
+    ids[:, 0] = -1
+    terms = problem.all["answers"][problem.own].flip(1).to(device)
+    wanted = ep._reference.weighted_sum(terms, ids >= 0, weights)
+    same("the sum", buffer.low_latency_combine(rows, ids, weights, calls[0][2])[0], wanted)
+
+
+@contextlib.contextmanager
+def short_timeout(group, seconds):
+    """For buffers made in the block. Ranks may share the environment."""
+    meet(group)
+    before = os.environ.get("PAGEWELL_EP_TIMEOUT", "")
+    meet(group)
+    os.environ["PAGEWELL_EP_TIMEOUT"] = str(seconds)
+    yield
+    meet(group)
+    os.environ["PAGEWELL_EP_TIMEOUT"] = before
+
+
+def a_late_rank_is_named(group, device):
+    buffer, problem = elastic(group, device, num_gpu_timeout_secs=0.3)
+    last = group.size() - 1
+    if group.rank() != last:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=f"gave up waiting for (rank ., )*rank {last}, which may be dead"):
+                round_trip(buffer, problem)
+    assert problem.x.float().sum().isfinite()  # The device still works.
+    meet(group)
+
+
+def masked_ranks_are_left_out(group, device, seconds=5):
+    """The last rank stays away. The others wait for it once."""
+    problem, last = _verify.problem_for(group, device, SIZE), group.size() - 1
+    with short_timeout(group, seconds):
+        buffer = _verify.low_latency_buffer(group, device, SIZE, enable_shrink=True)
+    status = torch.empty(group.size(), dtype=torch.int32, device=device)
+    waited = torch.zeros(group.size(), dtype=torch.int64, device=device)
+    for _ in range(2 if group.rank() != last else 0):
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(
+            problem.x, problem.ids, SIZE.most, problem.experts, None, waited, use_fp8=False
+        )
+        real = torch.arange(rows.shape[1], device=device) < counts[:, None]
+        heard = problem.laid_out(problem.source_ranks, True) != last
+        same("recv_x", rows[real], problem.laid_out(problem.all["x"], True)[heard])
+        rows[real] = problem.laid_out(problem.all["answers"], True, by_column=True)[heard]
+        total = buffer.low_latency_combine(rows, problem.ids, problem.weights, handle)[0]
+        same("the sum", total, problem.weighted(absent=[last]))
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.tolist() == [0] * last + [1] and waited.argmax() == last
+    meet(group)
+
+    buffer.low_latency_update_mask_buffer(0, True)
+    buffer.pause()
+    buffer.resume()
+    buffer.low_latency_query_mask_buffer(status)
+    assert status[0] == 1
+    buffer.low_latency_clean_mask_buffer()
+    _verify._check_low_latency(buffer, problem, "BF16", "plain", False)
+
+
+ANYWHERE = (
+    bad_input_is_named_on_every_rank_and_loses_nothing,
+    nobody_sends_anything,
+    odd_tensors_are_taken,
+    pausing_frees_the_memory_and_keeps_the_handles,
+    hooks_may_be_late_or_forgotten,
+)
+IN_ONE_NODE = (faults_in_calls_that_do_not_wait_are_reported, a_late_rank_is_named, masked_ranks_are_left_out)

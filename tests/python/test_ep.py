@@ -1,0 +1,318 @@
+"""Expert parallelism between real processes, on CPU tensors. The steps are the ones that NVRTC compiles for GPUs."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from isolation import with_torch
+
+import pagewell
+
+ROOT = Path(__file__).parents[2]
+
+
+def load():
+    """PyTorch stays out of pytest's own process."""
+    global dist, ep, scenarios, torch, verify, CPU
+    import ep_scenarios as scenarios
+    import torch
+    import torch.distributed as dist
+
+    from pagewell import ep
+    from pagewell.ep import _verify as verify
+
+    CPU = torch.device("cpu")
+
+
+def alone():
+    return ep.local_groups(1)[0]
+
+
+@pytest.mark.parametrize(("ranks", "nodes", "every"), [(2, 1, 1), (4, 1, 5), (8, 1, 13), (4, 2, 5), (3, 3, 23)])
+@with_torch
+def test_every_mode_matches_the_reference(ranks, nodes, every):
+    load()
+
+    def body(group):
+        assert ep.get_physical_domain_size(group) == (nodes, ranks // nodes)
+        for name in verify.SIZES:
+            verify.one_size(group, CPU, name, every)
+        scenarios.meet(group)
+
+    scenarios.in_processes(ranks, body, nodes)
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(3, 1), (4, 2)])
+@with_torch
+def test_scenarios(ranks, nodes):
+    load()
+
+    def body(group):
+        for scenario in scenarios.ANYWHERE + (scenarios.IN_ONE_NODE if nodes == 1 else ()):
+            scenario(group, CPU)
+        scenarios.meet(group)
+
+    scenarios.in_processes(ranks, body, nodes)
+
+
+@with_torch
+def test_outputs_are_lent_and_never_overwritten():
+    load()
+    scenarios.in_processes(2, lambda group: scenarios.outputs_are_lent_and_never_overwritten(group, CPU))
+
+
+@with_torch
+def test_ranks_may_be_threads():
+    load()
+
+    def body(group):
+        verify.one_size(group, CPU, "usual", 29)
+        for scenario in scenarios.ANYWHERE:
+            scenario(group, CPU)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(body, ep.local_groups(3)))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@with_torch
+def test_a_dead_rank_is_named(nodes):
+    load()
+
+    def body(group):
+        buffer, problem = scenarios.elastic(group, CPU, num_gpu_timeout_secs=1, explicitly_destroy=True)
+        scenarios.meet(group)
+        if group.rank() == 1:
+            os._exit(0)
+        with pytest.raises(RuntimeError, match="rank 0 gave up waiting for rank 1"):
+            scenarios.round_trip(buffer, problem)
+        buffer.destroy()
+        assert scenarios.held_bytes(CPU) == 0
+
+    scenarios.in_processes(2, body, nodes)
+
+
+@with_torch
+def test_making_a_buffer_fails_on_every_rank_or_none():
+    load()
+
+    def body(group):
+        with pytest.raises(RuntimeError, match="disagree on the buffer: rank 1 has 4194304 bytes"):
+            ep.ElasticBuffer(group, 2**21 << group.rank(), device=CPU)
+        with pytest.raises(MemoryError if group.rank() else RuntimeError, match="budget"):
+            ep.ElasticBuffer(group, 2**27, device=CPU)
+        scenarios.round_trip(*scenarios.elastic(group, CPU))
+        scenarios.meet(group)
+
+    def prepare(rank):
+        if rank:
+            pagewell.install("cpu", budget="100MiB")
+
+    scenarios.in_processes(2, body, prepare=prepare)
+
+
+@with_torch
+def test_top_shows_the_buffer():
+    load()
+    buffer = ep.ElasticBuffer(alone(), 2**23, device=CPU)
+    shown = subprocess.run([sys.executable, "-m", "pagewell", "top", "--json"], capture_output=True, check=True).stdout
+    (own,) = (
+        one for device in json.loads(shown)["devices"] for one in device["processes"] if one["pid"] == os.getpid()
+    )
+    assert own["held_bytes"] >= buffer.num_bytes and "pagewell.ep.0" in str(own["regions"])
+
+
+@with_torch
+def test_uneven_machines_are_cut_into_equal_nodes_and_mpi_will_do():
+    load()
+
+    class Communicator:
+        def Get_rank(self):
+            return dist.get_rank()
+
+        def Get_size(self):
+            return dist.get_world_size()
+
+        def allgather(self, value):
+            values = [None] * self.Get_size()
+            dist.all_gather_object(values, value)
+            return values
+
+    def body(group):
+        buffer = ep.Buffer(None, 2**20, comm=Communicator(), device=CPU)
+        problem = verify.problem_for(group, CPU, scenarios.SIZE)
+        verify._check_normal(buffer, problem, False, "top-k", 1, False, False)
+        os.environ["PAGEWELL_EP_NODE"] = "aab"[group.rank()]
+        uneven = dist.new_group()
+        assert ep.get_physical_domain_size(uneven) == (3, 1) and ep.get_logical_domain_size(uneven, False) == (1, 3)
+        scenarios.meet(group)
+
+    scenarios.in_processes(3, body)
+
+
+@with_torch
+def test_the_size_hints_are_the_published_ones():
+    load()
+    assert ep.ElasticBuffer.get_buffer_size_hint(ep.local_groups(8)[0], 4096, 7168, 8) == 473_956_352
+    assert ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) == 1_908_410_496
+    config = ep.Buffer.get_dispatch_config(8)
+    assert config.get_nvl_buffer_size_hint(14336, 8) == 10 * 8 * 256 * (14336 + 2056)
+    assert config.get_rdma_buffer_size_hint(14336, 8) == 0 < config.get_rdma_buffer_size_hint(14336, 16)
+
+
+@with_torch
+def test_fp8_rounds_every_bf16_value_as_pytorch_does():
+    load()
+    values = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    values = torch.nn.functional.pad(values[values.abs() <= 448], (0, 127))
+    x = torch.nn.functional.pad(values[: len(values) // 127 * 127].view(-1, 127), (0, 1), value=448)
+    buffer = ep.Buffer(alone(), 0, 2**20, low_latency_mode=True, device=CPU)
+    data, _ = buffer.low_latency_dispatch(x, torch.zeros(len(x), 1, dtype=torch.int64), len(x), 1)[0]
+    verify.same("the data", data[0], x.to(torch.float8_e4m3fn))
+
+
+@with_torch
+def test_wrong_arguments_are_explained():
+    load()
+    group = alone()
+    buffer, problem = scenarios.elastic(group, CPU)
+    other = scenarios.elastic(group, CPU, allow_multiple_reduction=False)[0]
+    legacy = ep.Buffer(group, 128, 256, low_latency_mode=True, device=CPU)
+    x, ids, weights = problem.x, problem.ids, problem.weights
+    rows, handle = scenarios.round_trip(buffer, problem)
+    expanded = other.dispatch(x, ids, weights, num_experts=6, do_expand=True)
+    counts = legacy.get_dispatch_layout(ids, 6)[2]
+
+    def dispatch(**changes):
+        return buffer.dispatch(**{"x": x, "topk_idx": ids, "num_experts": 6} | changes)
+
+    for call, message in (
+        (lambda: dispatch(x=x.tolist()), "x must be a tensor, not list"),
+        (lambda: dispatch(x=x.to("meta")), "x is on meta, and the buffer is on cpu"),
+        (lambda: dispatch(x=x[:, :8]), "x must be contiguous"),
+        (lambda: dispatch(x=x[:, :12].clone()), "hidden size is 12"),
+        (lambda: dispatch(x=(x, weights[1:])), r"scales must have the shape \[20, any\], not \[19, 6\]"),
+        (lambda: dispatch(topk_idx=ids.short()), "must be torch.int64 or torch.int32"),
+        (lambda: dispatch(topk_idx=ids.repeat(1, 6)), "36 columns"),
+        (lambda: dispatch(topk_weights=weights.half()), "must be torch.float32"),
+        (lambda: dispatch(num_experts=None), "needs num_experts"),
+        (lambda: dispatch(num_experts=4096), "up to 2048"),
+        (lambda: dispatch(num_max_tokens_per_rank=2**40), "over 2"),
+        (lambda: dispatch(expert_alignment=0), "expert_alignment is 0"),
+        (lambda: dispatch(cumulative_local_expert_recv_stats=ids[0, :5].int()), r"shape \[6\]"),
+        (lambda: dispatch(do_zero_padding=True), "do_expand=True"),
+        (lambda: dispatch(num_qps=999), "129 are allocated"),
+        (lambda: dispatch(previous_event=buffer.capture()), "needs allocate_on_comm_stream"),
+        (lambda: dispatch(handle=handle), "Leave topk_idx out"),
+        (lambda: buffer.dispatch(x, handle=handle, do_cpu_sync=True), "no counts to wait for"),
+        (lambda: buffer.dispatch(x, handle=handle, expert_alignment=2), "the handle's is 1"),
+        (lambda: buffer.combine(rows[1:], handle), "x must have the shape"),
+        (lambda: buffer.combine(rows, handle, bias=x[1:]), "bias must have the shape"),
+        (lambda: other.combine(rows, handle), "not from this buffer"),
+        (lambda: other.combine(expanded[0], expanded[3], expanded[2]), "need allow_multiple_reduction"),
+        (buffer.destroy, "explicitly_destroy=True"),
+        (lambda: ep.ElasticBuffer(group, 1000), "multiples of 2 MiB"),
+        (lambda: ep.ElasticBuffer(group), "Give both, or give num_bytes"),
+        (lambda: ep.ElasticBuffer(group, 2**21, num_gpu_timeout_secs=0), "positive number of seconds"),
+        (lambda: legacy.dispatch(x, topk_idx=ids), "come together"),
+        (lambda: legacy.get_dispatch_layout(ids, 6, allocate_on_comm_stream=True), "needs a previous_event"),
+        (lambda: legacy.low_latency_dispatch(x, ids, 20, 6, use_ue8m0=True), "needs round_scale"),
+        (lambda: legacy.low_latency_dispatch(x, ids, 19, 6), "has 20 tokens"),
+        (lambda: legacy.low_latency_combine(x, ids, weights, (1, 2, 3, 4, 5)), "not from this buffer"),
+        (lambda: ep.Config(20, 8, 8), "smaller than the receive chunk"),
+        (lambda: ep.Buffer.set_num_sms(3), "even"),
+    ):
+        with pytest.raises(AssertionError, match=message):
+            call()
+    with pytest.raises(RuntimeError, match="has 128 B for staging, and this call needs"):
+        legacy.dispatch(x, num_tokens_per_expert=counts, topk_idx=ids, topk_weights=weights)
+    with pytest.raises(RuntimeError, match="has 128 B for staging, and this call needs"):
+        legacy.low_latency_dispatch(x, ids, 20, 6)
+    with pytest.raises(NotImplementedError, match="LogFMT"):
+        legacy.low_latency_combine(x, ids, weights, None, use_logfmt=True)
+    with pytest.raises(ValueError, match="needs a group"):
+        ep.Buffer(None)
+    scenarios.round_trip(buffer, problem)
+
+
+@with_torch
+def test_a_buffer_is_freed_however_it_ends():
+    load()
+    buffer = ep.Buffer(alone(), 2**20, 2**20, low_latency_mode=True, explicitly_destroy=True, device=CPU)
+    assert buffer.get_local_buffer_tensor(torch.int32, (2, 3), 4, use_rdma_buffer=True).shape == (2, 3)
+    assert len(buffer.get_local_buffer_tensor(torch.int32, offset=4)) == 2**18 - 4
+    buffer.destroy()
+    buffer.destroy()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        buffer.empty(1, 8)
+    ep.ElasticBuffer(alone(), 2**21, device=CPU).pause()
+    with pytest.warns(UserWarning, match="without destroy"):
+        ep.ElasticBuffer(alone(), 2**21, explicitly_destroy=True, device=CPU)
+    assert scenarios.held_bytes(CPU) == 0
+
+
+@with_torch
+def test_events_run_their_hook_once_and_can_be_released():
+    load()
+    ran = []
+    event = ep.Buffer.capture()
+    event.register_hook_after_wait(lambda: ran.append(1))
+    with event:
+        assert not ran
+    with event(release_handle=True):
+        assert ran == [1]
+    with event:
+        assert ran == [1] and event.event is None
+    with pytest.raises(AssertionError, match="no event"):
+        event.current_stream_wait()
+
+
+@with_torch
+def test_kernels_compile_once_and_a_damaged_cache_heals(tmp_path):
+    load()
+    if torch.version.cuda is None:
+        return  # Only CUDA builds bring NVRTC.
+    os.environ["EP_JIT_CACHE_DIR"] = str(tmp_path)
+    toolchain = ep._environment.toolchain()
+    for topk, row_bytes, architecture in ((32, 8, 80), (8, 14336, 90)):
+        size = pagewell._core.ep.compile(toolchain, topk, row_bytes, architecture)
+    (hopper,) = tmp_path.glob("*/*sm90*")
+    code, inode = hopper.read_bytes(), hopper.stat().st_ino
+    assert code.startswith(b"\x7fELF") and b"pagewell_ep_reduce" in code
+    assert pagewell._core.ep.compile(toolchain, 8, 14336, 90) == size and hopper.stat().st_ino == inode
+    hopper.write_bytes(code[:999])
+    assert pagewell._core.ep.compile(toolchain, 8, 14336, 90) == size and hopper.read_bytes() == code
+    with pytest.raises(RuntimeError, match=r"cannot compile .* for sm_1"):
+        pagewell._core.ep.compile(toolchain, 8, 14336, 1)
+
+
+def output_of(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_it_stands_in_for_deep_ep():
+    program = (
+        "import deep_ep, torch, pagewell.ep; from deep_ep.utils import EventHandle, EventOverlap;"
+        "deep_ep.check_nccl_so(); deep_ep.init_jit();"
+        "print(deep_ep is pagewell.ep, EventOverlap is deep_ep.EventOverlap, deep_ep.__version__, deep_ep.topk_idx_t,"
+        "torch.cuda.is_initialized())"
+    )
+    output = output_of("-m", "pagewell", "run", "--replace", "deep_ep", "--", sys.executable, "-c", program)
+    assert output.split() == ["True", "True", "2.1.0", "torch.int64", "False"]
+
+
+def test_the_example_matches_one_rank_and_learns():
+    losses = [float(loss) for loss in re.findall(r"loss (\S+) on 2 ranks", output_of(ROOT / "examples/moe.py"))]
+    assert len(losses) == 10 and losses[-1] < 0.9 * losses[0]
+
+
+def test_the_command_checks_and_times():
+    output = output_of("-m", "pagewell.ep", "--cpu", "--quick", "--tokens", "2")
+    assert output.count("Exact in every mode") == 5 and output.count(" us") == 5
