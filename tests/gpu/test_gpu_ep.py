@@ -1,0 +1,197 @@
+"""Expert parallelism on one GPU: eight ranks as threads, and two as processes. The bodies are the CPU tests' own."""
+
+import dataclasses
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import allocators
+import pytest
+import torch
+from ep_threads import Ranks
+from gpu_support import occupy
+
+from pagewell import ep
+from pagewell.ep import _verify
+from pagewell.ep._problem import same
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+import ep_scenarios as scenarios
+
+GPU = torch.device("cuda", 0)
+
+
+def in_threads(body, ranks=8):
+    os.environ["PAGEWELL_EP_TIMEOUT"] = "30"
+    team = Ranks(ranks, GPU)
+    team.each(lambda group: body(group, GPU), team.groups)
+    torch.cuda.synchronize()
+
+
+def in_processes(body, allocator, nodes):
+    def prepare(rank):
+        # NCCL refuses two ranks on one GPU unless they seem to be on two hosts. They talk over loopback only.
+        os.environ.update(NCCL_HOSTID=f"ep-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_DEBUG="WARN")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET_PLUGIN="none", NCCL_RAS_ENABLE="0")
+        allocators.use(allocator)
+        torch.cuda.set_device(GPU)
+
+    def run(group):
+        body(group, GPU)
+        torch.cuda.synchronize()
+        scenarios.meet(group)
+
+    scenarios.in_processes(2, run, nodes, prepare=prepare, timeout=100)
+
+
+@pytest.mark.bare
+@pytest.mark.lengthy
+@pytest.mark.parametrize("name", list(_verify.SIZES))
+def test_every_mode_with_eight_ranks(name):
+    allocators.use("pagewell" if name in ("wide", "narrow") else "native")
+    in_threads(partial(_verify.one_size, name=name, every=int(os.environ.get("EVERY", "1"))))
+
+
+@pytest.mark.lengthy
+def test_scenarios_with_three_ranks():
+    def body(group, device):
+        for scenario in scenarios.ANYWHERE:
+            scenario(group, device)
+        scenarios.faults_in_calls_that_do_not_wait_are_reported(group, device)
+
+    in_threads(body, 3)
+
+
+@pytest.mark.bare
+@pytest.mark.lengthy
+def test_late_ranks_leave_the_context_alive():
+    team = Ranks(3, GPU)
+    team.each(lambda group: scenarios.round_trip(*scenarios.elastic(group, GPU)), team.groups)
+    team.each(lambda group: scenarios.a_late_rank_is_named(group, GPU), team.groups)
+    team.each(lambda group: scenarios.masked_ranks_are_left_out(group, GPU, 2), team.groups)
+
+
+class Replayed:
+    """One rank's calls of one size, on tensors that can be filled again."""
+
+    def __init__(self, group, buffers, size):
+        self.group, self.size = group, size
+        self.elastic, self.low_latency = buffers
+        self.problem = problem = _verify.problem_for(group, GPU, size)
+        self.x, self.ids, self.weights = problem.x.clone(), problem.ids.clone(), problem.weights.clone()
+
+    def refill(self, seed):
+        self.problem = problem = _verify.problem_for(self.group, GPU, dataclasses.replace(self.size, seed=seed))
+        torch._foreach_copy_([self.x, self.ids, self.weights], [problem.x, problem.ids, problem.weights])
+
+    def run(self):
+        sizes = self.size.most, self.problem.experts
+        self.rows, _, _, handle, event = self.elastic.dispatch(
+            self.x, self.ids, None, None, *sizes[::-1], do_cpu_sync=False, async_with_compute_stream=True
+        )
+        event.current_stream_wait()
+        self.total = self.elastic.combine(self.rows, handle)[0]
+        # An odd number of calls, so that replays alternate between the halves of the staging.
+        for _ in range(2):
+            rows, _, handle, _, _ = self.low_latency.low_latency_dispatch(self.x, self.ids, *sizes, use_fp8=False)
+        self.weighted = self.low_latency.low_latency_combine(rows, self.ids, self.weights, handle)[0]
+
+    def check(self):
+        problem = self.problem
+        wanted = problem.laid_out(problem.all["x"], False)
+        same("recv_x", self.rows[: len(wanted)], wanted)
+        terms = problem.x[:, None].expand(-1, self.size.topk, -1)
+        holders = ep._reference.last_of_each(problem.ids // self.size.local)
+        same("the sum", self.total, ep._reference.final_sum(terms, holders, []))
+        same("the weighted sum", self.weighted, ep._reference.weighted_sum(terms, problem.ids >= 0, problem.weights))
+
+
+def buffers_for(group):
+    return scenarios.elastic(group, GPU)[0], _verify.low_latency_buffer(group, GPU, scenarios.SIZE)
+
+
+def pause_and_resume(buffers):
+    for buffer in buffers:
+        buffer.pause()
+    for buffer in reversed(buffers):
+        buffer.resume()
+
+
+SIZES = scenarios.SIZE, dataclasses.replace(scenarios.SIZE, most=7)
+
+
+@pytest.mark.lengthy
+def test_graphs_of_different_sizes_share_a_buffer_and_survive_a_pause():
+    os.environ["PAGEWELL_EP_TIMEOUT"] = "30"
+    team = Ranks(8, GPU)
+    buffers = team.each(buffers_for, team.groups)
+    calls = [team.each(partial(Replayed, size=size), team.groups, buffers) for size in SIZES]
+    team.each(Replayed.run, calls[0])
+    graphs = [team.capture(Replayed.run, own)[0] for own in calls]
+    for seed, which in enumerate((0, 1, 1, 0, 1)):
+        if seed == 3:
+            team.each(pause_and_resume, buffers)
+        team.each(partial(Replayed.refill, seed=seed), calls[which])
+        graphs[which].replay()
+        team.each(Replayed.check, calls[which])
+
+
+def graphs_replay(group, device):
+    buffers = buffers_for(group)
+    calls, graphs = [Replayed(group, buffers, size) for size in SIZES], [torch.cuda.CUDAGraph() for _ in SIZES]
+    for own, graph in zip(calls, graphs, strict=True):
+        own.run()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            own.run()
+    for seed, which in enumerate((0, 1, 1, 0)):
+        if seed == 2:
+            pause_and_resume(buffers)
+        calls[which].refill(seed)
+        graphs[which].replay()
+        calls[which].check()
+
+
+def another_stream_may_still_read_a_dropped_output(group, device):
+    buffer, problem = scenarios.elastic(group, device)
+    rows, handle = scenarios.round_trip(buffer, problem)
+    assert scenarios.region_of(rows)
+    zeroes, side = torch.zeros_like(problem.x), torch.cuda.Stream()
+    occupy(0)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        copy = rows.clone()
+        occupy(0.5)
+        copy.copy_(rows)
+    rows.record_stream(side)
+    del rows
+    buffer.dispatch(zeroes, handle=handle)
+    side.synchronize()
+    same("the copy", copy, problem.laid_out(problem.all["x"], False))
+
+
+def filled_new_tensors_do_not_race(group, device):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    _verify.elastic(group, device, scenarios.SIZE, every=47)
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.bare
+@pytest.mark.lengthy
+@pytest.mark.parametrize("allocator", ["native", "pagewell"])
+@pytest.mark.parametrize("nodes", [1, 2], ids=["shared_pages", "nccl"])
+def test_two_processes(allocator, nodes):
+    """They take turns on the GPU, so every meeting costs a time slice."""
+
+    def body(group, device):
+        if allocator == "native":
+            _verify.one_size(group, device, "usual", every=37)
+        else:
+            for scenario in (*scenarios.ANYWHERE, filled_new_tensors_do_not_race):
+                scenario(group, device)
+        if nodes == 1 and allocator == "native":
+            scenarios.outputs_are_lent_and_never_overwritten(group, device)
+            another_stream_may_still_read_a_dropped_output(group, device)
+        graphs_replay(group, device)
+
+    in_processes(body, allocator, nodes)
