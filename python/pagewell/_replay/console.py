@@ -46,7 +46,9 @@ def main(snapshot: Path, as_json: bool, plot_path: Path | None, device: int | No
 
 def _bytes_in(budget: str) -> int:
     if budget.rstrip().endswith("%"):
-        raise ReplayError(f"a snapshot does not tell the device's size, so '{budget}' is unknown. Give a size: 20GiB.")
+        raise ReplayError(
+            "a snapshot does not tell the device's size, so a share cannot work. Give a size such as 20GiB."
+        )
     try:
         return size_text.parse(os.fsencode(budget), "the budget")
     except ValueError as error:
