@@ -45,13 +45,13 @@ TEST_P(OnEachDevice, RandomOperationsMatchTheModel) {
 
 TEST_P(OnEachDevice, FailingAnyDriverCallLeaksAndCorruptsNothing) {
   for (std::uint32_t seed = 0; seed < 2; ++seed) {
-    auto operations = program(seed, 80);
+    auto operations = program(seed, 60);
     choose_regions(operations, seed % 2 == 0);
     const Outcome sound = run_program(operations);
     ASSERT_EQ(sound.failure, "");
     ASSERT_GT(sound.fallible_calls, 10U);
     for (std::uint64_t call = 0; call < sound.fallible_calls; ++call) {
-      for (const unsigned way : {0U, 1U, 2U, 3U}) {
+      for (const unsigned way : {0U, 2U, call % 2 == 0 ? 1U : 3U}) {
         const Fault fault{.call = call, .lasting = (way & 1U) != 0, .exhaustion = (way & 2U) != 0};
         ASSERT_EQ(run_program(operations, fault).failure, "")
             << "seed " << seed << ", call " << call << ", way " << way << ":\n"

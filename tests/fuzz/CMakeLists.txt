@@ -1,7 +1,8 @@
-add_executable(pagewell_fuzz heap_fuzzer.cpp)
-target_link_libraries(pagewell_fuzz PRIVATE pagewell_test_support)
-target_link_options(pagewell_fuzz PRIVATE -fsanitize=fuzzer)
-set_target_properties(pagewell_fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_executable(pagewell_heap_fuzzer heap_fuzzer.cpp)
+target_link_libraries(pagewell_heap_fuzzer PRIVATE pagewell_test_support)
+target_link_options(pagewell_heap_fuzzer PRIVATE -fsanitize=fuzzer)
+# With no corpus, inputs would stay too short to reach a limit or a second pause.
+add_test(NAME heap_fuzzer COMMAND pagewell_heap_fuzzer -seed=1 -max_total_time=20 -max_len=1024 -len_control=0)
 
 add_executable(pagewell_message_fuzzer message_fuzzer.cpp)
 target_link_libraries(pagewell_message_fuzzer PRIVATE pagewell)
