@@ -2,11 +2,11 @@
 #include <array>
 #include <bit>
 #include <future>
-#include <optional>
 #include <random>
 #include <set>
 #include <vector>
 
+#include "../cpp/support/require.h"
 #include "base/error.h"
 #include "conformance.h"
 #include "heap/heap.h"
@@ -16,20 +16,11 @@
 namespace pagewell::conformance {
 namespace {
 
+using testing::failure_of;
 using DriverPtr = std::unique_ptr<Driver>;
 
 void require(bool condition, const char* expectation) {
   if (!condition) throw Error{Code::internal, "expected that ", expectation};
-}
-
-template <class Call>
-std::optional<Code> failure_of(const Call& call) {
-  try {
-    call();
-  } catch (const Error& error) {
-    return error.code();
-  }
-  return std::nullopt;
 }
 
 void fill(Rig& rig, Range range, std::uint8_t value) {

@@ -15,6 +15,7 @@
 #include "base/finally.h"
 #include "base/host_memory.h"
 #include "driver/drivers.h"
+#include "region/janitor.h"
 #include "region/regions.h"
 #include "support/child.h"
 #include "support/testbed.h"
@@ -63,6 +64,7 @@ class HostRegion : public InAFolder {
 
   /// This process's descriptors of files in the folder.
   [[nodiscard]] std::vector<int> backup_files() const {
+    janitor::settle();  // It closes them.
     std::vector<int> descriptors;
     for (const fs::directory_entry& entry : fs::directory_iterator{"/proc/self/fd"}) {
       std::error_code closed;
