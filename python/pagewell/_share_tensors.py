@@ -44,7 +44,7 @@ def _check(key: object, tensor: object) -> None:
     if not isinstance(key, str):
         raise TypeError(f"cannot publish the key {key!r}: keys are strings.")
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"cannot publish {key!r}: it is a {type(tensor).__name__}, not a tensor. Leave it out.")
+        raise TypeError(f"cannot publish {key!r}: its type is {type(tensor).__name__}, not Tensor. Leave it out.")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         fault = f"it is a {type(tensor).__name__}. Publish the plain tensors inside it, such as its to_local()"
     elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:

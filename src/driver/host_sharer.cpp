@@ -187,7 +187,7 @@ class HostSharer final : public Sharer {
     void append(const Ticket& ticket) override {
       const int file = ticket.descriptor != nullptr ? ticket.descriptor->number() : -1;
       struct stat status{};
-      if (fstat(file, &status) != 0 ||
+      if (file < 0 || fstat(file, &status) != 0 ||
           excess(Bytes{static_cast<std::uint64_t>(status.st_size)}, ticket.offset) < ticket.size) {
         throw Error{Code::damaged, "the memory that arrived is shorter than was announced"};
       }

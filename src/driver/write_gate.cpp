@@ -53,7 +53,7 @@ void handle(const struct sigaction& next, int signal, siginfo_t* info, void* con
       errno = saved;
       return;
     }
-    if (retries_left > 0 && retries_left-- > 0) return;
+    if (retries_left > 0 && retries_left.fetch_sub(1) > 0) return;
   }
   if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) {
     sigaction(signal, &next, nullptr);

@@ -62,7 +62,8 @@ class Borrowed : public Attachment {
         throw Error{Code::damaged, "the memory that arrived is not as announced"};
       }
       runs_[filling].import->append(ticket);
-      if ((runs_[filling].missing -= ticket.size) == 0_B) ++filling;
+      runs_[filling].missing -= ticket.size;
+      if (runs_[filling].missing == 0_B) ++filling;
     });
     if (filling != runs_.size()) throw Error{Code::damaged, "less memory arrived than was announced"};
     for (const auto& [run, offset, size] : spots) {

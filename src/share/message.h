@@ -34,8 +34,8 @@ struct Place {
 struct Token {
   ProcessId process{};
   Place place;
-  Range pages;           // What gets mapped: the block's pages, or its segment.
-  bool segment = false;  //
+  Range pages;           // What gets mapped.
+  bool segment = false;  // That is a whole segment, not pages of the heap.
 };
 
 struct Open {

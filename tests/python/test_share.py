@@ -70,7 +70,7 @@ def test_what_cannot_be_published_is_named():
             (torch.ones(3, device="meta"), ValueError, "'bad': it is on meta"),
             (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), ValueError, "'bad': it is a Wrapper"),
             (freed, ValueError, "'bad': its storage has been freed"),
-            (3, TypeError, "'bad': it is a int"),
+            (3, TypeError, "'bad': its type is int"),
         ):
             with pytest.raises(error, match=words):
                 pagewell.publish("policy", {"good": torch.ones(3), "bad": value})
