@@ -19,11 +19,11 @@ CONFIGURE := $(VENV) cmake -S . --log-level=WARNING -DPython_EXECUTABLE="$(CURDI
 CTEST := $(VENV) ctest --parallel $(JOBS) --timeout 900 --no-tests=error --output-on-failure --test-dir
 CPP_FILES = $(shell find benchmarks include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.c')
 
-# With OFFLINE=1, demo and bench use the environment of gpu-check.
+# With OFFLINE=1, demo, bench and soak use the environment of gpu-check.
 ENVIRONMENT := $(if $(OFFLINE),install-offline,install)
 IN_ENVIRONMENT := $(if $(OFFLINE),$(OFFLINE_VENV),$(VENV))
 
-.PHONY: test test-cpp test-python demo bench bench-heap gpu-check npu-check install install-offline lint tidy format sanitize fuzz clean
+.PHONY: test test-cpp test-python demo bench bench-heap soak gpu-check npu-check install install-offline lint tidy format sanitize fuzz clean
 .NOTPARALLEL:
 
 test: test-cpp test-python
@@ -54,6 +54,9 @@ bench-heap: .venv/has-tools
 
 bench: $(ENVIRONMENT)
 	$(IN_ENVIRONMENT) python benchmarks/run.py $(ARGS)
+
+soak: $(ENVIRONMENT)
+	$(IN_ENVIRONMENT) python tests/soak.py $(ARGS)
 
 # Time on a GPU is dear, so the second half runs even if the first has failed.
 gpu-check: install-offline
