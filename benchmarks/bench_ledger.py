@@ -90,7 +90,7 @@ def describe(figures: dict[str, float]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=30, help="of rounds with and without the ledger")
+    parser.add_argument("--pairs", type=int, default=24, help="of rounds with and without the ledger")
     parser.add_argument("--json", type=Path, default=Path("build/bench_ledger.json"), help="where every figure goes")
     args = parser.parse_args()
     if args.pairs < 2:

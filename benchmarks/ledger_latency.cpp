@@ -12,8 +12,8 @@ namespace {
 using namespace pagewell;
 
 constexpr std::size_t live_blocks = 4'096;
-constexpr std::size_t round_length = 400'000;  // Several of the steward's periods.
-constexpr int warm_rounds = 5;
+constexpr std::size_t round_length = 1'000'000;  // Long enough for the steward to publish.
+constexpr int warm_rounds = 3;
 
 std::unique_ptr<Driver> driver_named(std::string_view name) {
   if (name == "simulated") return open_simulated_driver(cuda_capabilities, 80_GiB);

@@ -208,6 +208,11 @@ bool Member::ask_neighbours(Bytes size) {
   return reach() > before;
 }
 
+bool Member::has_lent() {
+  const Lock held = lock();
+  return shares_.mine.lent != 0_B;
+}
+
 bool Member::asked() {
   const Lock held = lock();
   return in_touch_ && file_->rung(shares_.mine);
@@ -277,7 +282,8 @@ template <class Use>
 void Member::with_room(Use use) {
   Lock held = lock();
   const auto at_stake = [this] { return driver_ != nullptr && shares_.owed_to_others() != 0_B; };
-  for (bool done = false; !done;) {
+  bool done = false;
+  while (!done) {
     const std::optional<Bytes> free = at_stake() ? device_free(held) : std::nullopt;
     update([&] {
       done = free || !at_stake();

@@ -67,6 +67,7 @@ class Member : public Budget {
   /// Enters the ledger again if it failed or was deleted. True if usage has to be published anew.
   bool mend();
   void publish(Usage usage);
+  bool has_lent();
   bool asked();
   void answer();
 

@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto period = 20ms;
+/// Publishing takes the heap's lock, and a thread that meets it there loses far more time than the lock is held.
+constexpr unsigned periods_to_publish = 4;
 
 std::atomic<bool> exiting{false};
 std::atomic<int> in_driver{0};  // Stewards that may be calling one.
@@ -40,10 +42,11 @@ Steward::Steward(Member& member, Heap& heap, const Regions& regions)
   const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
   thread_ = std::jthread{[this](const std::stop_token& stop) {
     pthread_setname_np(pthread_self(), "pagewell");
-    for (std::this_thread::sleep_for(period); !stop.stop_requested(); std::this_thread::sleep_for(period)) {
+    for (unsigned tick = 0; !stop.stop_requested(); ++tick) {
+      std::this_thread::sleep_for(period);
       if (exiting) continue;
       attempt([this] { answer(); });
-      attempt([this] { publish(member_->mend()); });
+      if (tick % periods_to_publish == 0) attempt([this] { publish(member_->mend()); });
     }
   }};
 }
@@ -59,8 +62,10 @@ void Steward::answer() {
 }
 
 void Steward::publish(bool anew) {
-  Suspension{*heap_};  // NOLINT(bugprone-unused-raii): its end tells the member of paused blocks that were freed.
   const Stats stats = heap_->stats();
+  if (member_->has_lent()) {
+    const Suspension settling{*heap_};  // Its end tells the member of paused blocks that were freed.
+  }
   const std::array now{stats.live_bytes.all.added, stats.live_bytes.all.current, stats.held_bytes.all.current,
                        raw(stats.idle_bytes),      raw(stats.paused_bytes),      stats.spilled_bytes.current};
   if (now == published_ && !anew) return;
@@ -68,7 +73,7 @@ void Steward::publish(bool anew) {
               .idle = stats.idle_bytes,
               .spilled = Bytes{stats.spilled_bytes.current},
               .tags = {}};
-  for (const auto& [tag, its] : regions_->stats(heap_)) {
+  for (const auto& [tag, its] : regions_->stats(regions_->tags().empty() ? nullptr : heap_)) {
     if (its.live_bytes + its.held_bytes + its.paused_bytes == 0_B) continue;
     usage.tags[tag] = {.live_bytes = its.live_bytes, .held_bytes = its.held_bytes, .paused_bytes = its.paused_bytes};
   }

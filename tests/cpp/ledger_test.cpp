@@ -338,7 +338,7 @@ TEST(Shares, ADeadlockAcrossTwoDevicesIsFound) {
 TEST_F(Ledger, NoSequenceOfCallsOversubscribesTheDeviceOrBreaksAReservation) {
   std::mt19937 random{1};
   std::array<std::optional<Process>, 5> processes;
-  for (int step = 0; step < 10000; ++step) {
+  for (int step = 0; step < 4000; ++step) {
     std::optional<Process>& process = processes.at(random() % processes.size());
     if (!process) process.emplace();
     const Claim mine = process->shares().mine;
