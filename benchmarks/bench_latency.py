@@ -3,7 +3,6 @@
 import ctypes
 import os
 import shlex
-import statistics
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -19,7 +18,7 @@ from report import Report
 FEW, MANY = 4_096, 40_960  # Live blocks. The second take about 34 GiB.
 ITERATIONS = 100_000
 WARM_ROUNDS = 3
-ROUNDS = 5
+ROUNDS = 8
 
 
 def compile_timer(folder: Path) -> Path:
@@ -41,7 +40,7 @@ def time_rounds(library: Path, live_blocks: int, *, cuda: bool) -> dict[str, Any
     if not timer(cuda, live_blocks, ITERATIONS, len(times), times, after_round):
         raise RuntimeError(f"could not keep {live_blocks} blocks live")
     return {
-        "ns": statistics.median(times[WARM_ROUNDS:]),
+        "ns": min(times[WARM_ROUNDS:]),  # Other programs on the host share its cache, and only add time.
         "rounds": times[:],
         "driver_calls_per_1000": (calls[-1] - calls[WARM_ROUNDS - 1]) * 1000 / (ROUNDS * ITERATIONS),
     }
@@ -73,8 +72,7 @@ def section(report: Report, chosen: list[str], repeats: int) -> None:
                 runs[allocator].append(figures)
 
     few, many = (
-        {allocator: statistics.median(run[live]["ns"] for run in found) for allocator, found in runs.items()}
-        for live in (FEW, MANY)
+        {allocator: min(run[live]["ns"] for run in found) for allocator, found in runs.items()} for live in (FEW, MANY)
     )
     for live, times in ((FEW, few), (MANY, many)):
         report.note(f"latency, {live:,} live", ", ".join(f"{name} {ns:.0f} ns" for name, ns in times.items()))

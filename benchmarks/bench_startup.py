@@ -25,16 +25,18 @@ def milliseconds_inside(step: str, before: str) -> float:
     return 1000 * float(subprocess.check_output([sys.executable, "-c", program]))
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args(argv).rounds
     launcher = [str(Path(sysconfig.get_path("scripts"), "pagewell")), "run", "--"]
 
+    met = True
     for step, before, target in STEPS:
         milliseconds_inside(step, before)  # Compiles what it needs, and warms the file cache.
         median = statistics.median(milliseconds_inside(step, before) for _ in range(rounds))
         verdict = f" Target: at most {target} ms, {'met' if median <= target else 'MISSED'}." if target else ""
+        met &= not target or median <= target
         print(f"{step} takes {median:.1f} ms, the median of {rounds}.{verdict}", flush=True)
 
     print(f"Seconds from start to exit, medians of {rounds} interleaved pairs. Target: adds at most {TARGET_SECONDS}.")
@@ -46,8 +48,10 @@ def main(argv: list[str] | None = None) -> None:
         without, under = (statistics.median(column) for column in zip(*pairs, strict=True))
         added = statistics.median(second - first for first, second in pairs)
         verdict = "met" if added <= TARGET_SECONDS else "MISSED"
+        met &= added <= TARGET_SECONDS
         print(f"{program:<14}{without:>8.3f}{under:>11.3f}{added:>8.3f}  {verdict}")
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

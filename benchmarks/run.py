@@ -4,7 +4,7 @@ Exits with 1 if a target is missed or a case fails.
 """
 
 import argparse
-import importlib
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
@@ -20,8 +20,8 @@ import forking
 import torch
 from report import Report
 
-GPU_SECTIONS = ("latency", "fixed", "workloads", "deterministic", "share")
-SECTIONS = (*GPU_SECTIONS, "startup", "replay")
+GPU_SECTIONS = ("latency", "fixed", "workloads", "deterministic", "pause", "share", "ep", "colocate")
+SECTIONS = (*GPU_SECTIONS, "ledger", "startup", "replay")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -46,12 +46,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def script_section(report: Report, name: str, target: str, *argv: str) -> None:
+def script_section(report: Report, name: str) -> None:
     """Runs a benchmark that also stands alone, and so prints a table and verdicts of its own."""
-    outcome = forking.run(lambda: importlib.import_module(f"bench_{name}").main(list(argv)), timeout=600)
-    report.case(name, outcome, lambda _: f"\n{outcome.output}")
-    if not outcome.error:
-        report.target(name, target, "in its table above", "MISSED" not in outcome.output)
+    status = subprocess.run([sys.executable, Path(__file__).with_name(f"bench_{name}.py")]).returncode
+    report.target(name, "its own", "in its table above", status == 0)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -78,12 +76,10 @@ def main(argv: list[str] | None = None) -> int:
             report, args.workloads, args.deterministic_steps, gpu["bytes"]
         ),
         "share": lambda: bench_share.section(report, gpu["bytes"]),
-        "startup": partial(script_section, report, "startup", "adds <= 0.3 s", f"--rounds={3 * args.repeats}"),
-        "replay": partial(script_section, report, "replay", "held bytes and speed"),
     }
     for name in chosen:
         try:
-            sections[name]()
+            sections.get(name, partial(script_section, report, name))()
         except Exception:
             report.case(name, forking.Outcome(None, traceback.format_exc(), output="", seconds=0), str)
     return 0 if report.finish() else 1
