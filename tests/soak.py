@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 import pagewell
-from pagewell import ep
+from pagewell import _budget, ep
 from pagewell._core import ledger
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -325,6 +325,7 @@ class Rank:
 
 def live(rank, args, folder):
     torch.set_num_threads(1)
+    pagewell.install(args.device, spill=True)
     gc.freeze()  # So that collections are quick.
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{folder}/ranks", timeout, RANKS, rank)
@@ -343,7 +344,8 @@ def main():
     failed, totals = False, collections.Counter()
     with tempfile.TemporaryDirectory(prefix="pagewell-soak-") as folder:
         os.environ.update(PAGEWELL_STATE_DIR=folder, GLOO_SOCKET_IFNAME="lo")
-        pagewell.install(args.device, budget=BUDGETS[args.device], spill=True)
+        # As under `pagewell run`. A heap in this process would write its ledger again while the folder is removed.
+        os.environ.update(_budget.for_command(str(BUDGETS[args.device])))
         timeout = math.ceil(args.seconds) + 2 * PATIENCE
         jobs = {rank: forking.Job(partial(live, rank, args, folder), timeout) for rank in range(RANKS)}
         for rank, outcome in forking.run_all(jobs, RANKS):
