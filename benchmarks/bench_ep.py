@@ -19,7 +19,7 @@ from ep_threads import Ranks
 from pagewell.ep._workload import HIDDEN, Workload
 
 RANKS = 8
-CALLS = 4  # In each timed stretch.
+CALLS = 8  # In each timed stretch.
 
 Timed = dict[str, Callable[[], object]]
 
@@ -48,10 +48,7 @@ def repeated(step: Callable[..., object]) -> Callable[..., None]:
 
 
 def in_graph(ranks: Ranks, step: Callable[..., object], *arguments: list) -> Callable[[], None]:
-    def call(*own: object) -> None:
-        step(*own)
-
-    return repeated(ranks.capture(call, *arguments)[0].replay)
+    return ranks.capture(repeated(step), *arguments)[0].replay
 
 
 def plain_cases(works: list[Workload]) -> Timed:

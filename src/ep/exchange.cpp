@@ -3,14 +3,12 @@
 #include <cstddef>
 
 #include "ep/faults.h"
+#include "ep/poll.h"
 
 namespace pagewell::ep {
 namespace {
 
 using namespace std::chrono_literals;
-
-/// Of a row, for one warp at a time: four 16-byte loads a thread.
-constexpr int part_bytes = 2048;
 
 Bytes bytes(Offset size) { return Bytes{static_cast<std::uint64_t>(size)}; }
 char* start_of(const Window& window) { return static_cast<char*>(to_pointer(window.range().start)); }
@@ -140,8 +138,6 @@ void Exchange::fill(Call& call) const {
   call.report = &runner_.report();
   call.timeout = settings_.timeout.count();
   call.masks_late = settings_.masks_late ? 1 : 0;
-  call.part_bytes = runner_.launcher() != nullptr ? part_bytes : std::max(call.shape.row_bytes, 1);
-  if (const char* tune = std::getenv("EP_PART")) call.part_bytes = std::atoi(tune);
 }
 
 /// Calls share the window, so each follows the one before, whatever their streams.

@@ -22,7 +22,8 @@ bool poll(Clock::time_point began, std::chrono::nanoseconds patience, const Done
     const std::chrono::nanoseconds waited = Clock::now() - began;
     if (done(waited)) return true;
     if (waited > patience) return false;
-    back_off(waited, std::chrono::milliseconds{1});  // The GPU may be idle meanwhile.
+    std::this_thread::yield();
+    back_off(waited, std::chrono::milliseconds{5});  // The GPU may be idle meanwhile.
   }
 }
 

@@ -6,18 +6,21 @@
 #pragma once
 
 #include <array>
-#include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "driver/launcher.h"
-#include "ep/poll.h"
 
 namespace pagewell::ep {
 
 /// One rank's part. The others read it.
 struct Presence {
-  std::atomic<std::uint64_t> signals{0};
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::uint64_t signals = 0;
   std::array<std::shared_ptr<const Event>, 2> events;  // After the last two signals, if they were captured.
 };
 
@@ -32,7 +35,7 @@ class Rendezvous {
  private:
   Launcher* launcher_;
   std::vector<std::shared_ptr<Presence>> ranks_;
-  Presence* own_;
+  std::size_t own_;
   std::vector<std::uint64_t> absent_at_;  // Each rank's signals when it was given up.
 };
 

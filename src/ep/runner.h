@@ -32,7 +32,7 @@ class Runner {
   [[nodiscard]] bool capturing(Stream stream) const { return launcher_ && launcher_->capturing(stream); }
   [[nodiscard]] Report& report() const { return *report_; }
 
-  void run(Step step, const Call& call, const Queue& queue);
+  void run(Step step, Call call, const Queue& queue);
   void write(Range to, const void* from, Stream stream);
 
  private:

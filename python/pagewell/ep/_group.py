@@ -75,7 +75,8 @@ class Members:
         else:
             self.peers = _peers_of[group] = _peers_of.get(group) or self._count_peers()
         self.nodes = self.size // self.peers
-        self.node, self.peer = divmod(self.rank, self.peers)
+        self.node: int = self.rank // self.peers
+        self.peer: int = self.rank % self.peers
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size

@@ -119,7 +119,7 @@ inline void set_out_id(const Call& call, Offset index, int id) {
 inline void receive_column(const Call& call, const Arrival& arrival, int column) {
   const int topk = topk_of(call);
   const int expert = own_expert(call, arrival, column);
-  const int row = own_row(call, arrival, column);
+  const int row = call.shape.expanded != 0 ? own_row(call, arrival, column) : expert;
   const int weight = arrival.record[record_weights(call) + column];
   const int origin = arrival.record[0];
   const int position = arrival.record[1];
@@ -195,10 +195,12 @@ inline void receive(const Call& call) {
   if (call.first == 0) mark_tail(call, total_of(call, call.peer));
   if (call.first == 0 && call.zero_padding != 0) zero_padding(call);
 
-  for_each_arrival(call, topk_of(call), grid_thread(), grid_size(),
+  // The last threads start on these, and the first on the rows, so that a small call does both at once.
+  const Offset worker = (Offset{grid_blocks()} - 1 - grid_block()) * block_size() + block_thread();
+  for_each_arrival(call, topk_of(call), worker, grid_size(),
                    [&](const Arrival& arrival, int column) { receive_column(call, arrival, column); });
   if (call.shape.scales != 0) {
-    for_each_arrival(call, call.shape.scales, grid_thread(), grid_size(),
+    for_each_arrival(call, call.shape.scales, worker, grid_size(),
                      [&](const Arrival& arrival, int index) { receive_scale(call, arrival, index); });
   }
   if (call.direct != 0) return;

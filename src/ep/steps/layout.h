@@ -152,7 +152,7 @@ struct Call {
   // The routing, which a handle keeps
   Choice* choices;  // [lanes * tokens][topk], followed by the tiles' counts.
   int* starts;      // See `start_of`.
-  int* held;        // [rows][topk + 2]: source, position in its lane, and each column's expanded row or -1.
+  int* held;  // [rows][topk + 2]: source, position in its lane, and for each column -1 or its expanded row (or expert).
 
   // Outputs. Those that are not wanted are null.
   char* out;

@@ -3,10 +3,6 @@
 
 #include "ep/steps/numbers.h"
 
-#ifndef TUNE_BATCH
-#define TUNE_BATCH 4
-#endif
-
 namespace pagewell::ep {
 
 struct Part {
@@ -19,7 +15,7 @@ inline Part part_of(const Call& call, int index) {
 
 template <int words>
 void spread_units(const char* from, char* const* targets, int count, Part part) {
-  constexpr int batch = TUNE_BATCH;  // Loads in flight.
+  constexpr int batch = 4;  // Loads in flight.
   constexpr int step = warp_size * words * 4;
   for (int at = part.begin + warp_thread() * words * 4; at < part.end; at += batch * step) {
     Unit<words> units[batch]{};

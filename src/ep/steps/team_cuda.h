@@ -4,20 +4,6 @@
 #define PAGEWELL_BLOCK_SHARED __shared__
 #define PAGEWELL_UNROLL _Pragma("unroll")
 
-#if TUNE & 1
-#define TUNE_LOAD ".nc.L1::no_allocate"
-#else
-#define TUNE_LOAD ".nc.L1::no_allocate.L2::256B"
-#endif
-#if TUNE & 2
-#define TUNE_STORE ".cs"
-#else
-#define TUNE_STORE ""
-#endif
-#if TUNE & 4
-#define TUNE_BATCH 7
-#endif
-
 namespace pagewell::ep {
 
 inline constexpr int warp_size = 32;
@@ -68,11 +54,13 @@ template <int words>
 Unit<words> load(const char* from) {
   Unit<words> unit;
   if constexpr (words == 4) {
-    asm volatile("ld.global" TUNE_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(unit.word[0]), "=r"(unit.word[1]), "=r"(unit.word[2]), "=r"(unit.word[3])
                  : "l"(from));
   } else {
-    asm volatile("ld.global" TUNE_LOAD ".v2.u32 {%0, %1}, [%2];" : "=r"(unit.word[0]), "=r"(unit.word[1]) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(unit.word[0]), "=r"(unit.word[1])
+                 : "l"(from));
   }
   return unit;
 }
@@ -80,10 +68,10 @@ Unit<words> load(const char* from) {
 template <int words>
 void store(char* to, const Unit<words>& unit) {
   if constexpr (words == 4) {
-    asm volatile("st.global" TUNE_STORE ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(unit.word[0]),
-                 "r"(unit.word[1]), "r"(unit.word[2]), "r"(unit.word[3]));
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(unit.word[0]), "r"(unit.word[1]),
+                 "r"(unit.word[2]), "r"(unit.word[3]));
   } else {
-    asm volatile("st.global" TUNE_STORE ".v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(unit.word[0]), "r"(unit.word[1]));
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(unit.word[0]), "r"(unit.word[1]));
   }
 }
 
