@@ -1,10 +1,11 @@
-"""What the ledger costs the warm path, and how soon a killed process's share is free. It uses a GPU if there is one.
+"""What the ledger costs the warm path, how well four stages fill their shares, and how soon a killed one's is free.
 
-Exits with 1 if a target is missed or a case fails.
+It uses a GPU if there is one. Exits with 1 if a target is missed or a case fails.
 """
 
 import argparse
 import ctypes
+import multiprocessing
 import os
 import shlex
 import signal
@@ -15,15 +16,16 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import allocators
 import forking
 import torch
-from allocators import GiB
+from allocators import GiB, MiB
 from report import Report
 
 import pagewell
-from pagewell import _core
+from pagewell import _core, _ledger
 
 HERE = Path(__file__).absolute().parent
 KILLS = 3
@@ -84,6 +86,45 @@ def death(device: str) -> dict[str, float]:
     return {"ms until free": max(free), "ms at best": min(free), "ms until the process had gone": max(gone)}
 
 
+def four_stages(device: str) -> dict[str, float]:
+    """They start at once with 20% each, and fill their shares."""
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(5, timeout=30)
+
+    def stage() -> None:
+        pagewell.install(device, budget="20%")
+        tensors = []
+        for size in (lambda: GiB, pagewell.available_bytes):
+            tensors.append(torch.empty(size(), dtype=torch.uint8, device=device))
+            if device == "cuda":  # On the CPU, writing them would take most of the machine.
+                tensors[-1].fill_(1)
+                torch.cuda.synchronize()
+            barrier.wait()
+            barrier.wait()
+
+    def look() -> dict[str, Any]:
+        barrier.wait()
+        [found] = (one for one in _ledger.snapshot()["devices"] if one["processes"])
+        barrier.wait()
+        return found
+
+    stages = [context.Process(target=stage) for _ in range(4)]
+    for process in stages:
+        process.start()
+    loaded, full = look(), look()
+    for process in stages:
+        process.join()
+    figures = {
+        "MiB a budget": full["processes"][0]["budget_bytes"],
+        "MiB unfilled at most": max(one["budget_bytes"] - one["held_bytes"] for one in full["processes"]),
+        "MiB held": full["held_bytes"],
+    }
+    if device == "cuda":  # NVML's figure is what is held and what is outside.
+        figures["MiB of contexts"] = loaded["outside_bytes"]
+        figures["MiB more by NVML"] = full["outside_bytes"] - loaded["outside_bytes"]
+    return {name: size / MiB for name, size in figures.items()}
+
+
 def describe(figures: dict[str, float]) -> str:
     return "; ".join(f"{value:.2f} {name}" for name, value in figures.items())
 
@@ -107,6 +148,10 @@ def main() -> int:
             outcome = forking.run(partial(warm_path, timer, driver, args.pairs), timeout=300)
             if figures := report.case(name, outcome, describe):
                 report.target(name, "<= 2% slower", f"{figures['% slower']:+.2f}%", figures["% slower"] <= 2)
+        name = f"four stages at 20%, {device}"
+        if figures := report.case(name, forking.run(partial(four_stages, device), timeout=300), describe):
+            for key in filter(figures.__contains__, ["MiB unfilled at most", "MiB more by NVML"]):
+                report.target(name, "within a 32 MiB page", f"{figures[key]:.1f} {key}", abs(figures[key]) <= 32)
         name = f"share free after kill -9, {device}"
         if figures := report.case(name, forking.run(partial(death, device), timeout=300), describe):
             report.target(name, "<= 100 ms", f"{figures['ms until free']:.1f} ms", figures["ms until free"] <= 100)

@@ -18,6 +18,7 @@
 #include "ledger/steward.h"
 #include "ledger/waiting.h"
 #include "pagewell/pagewell.h"
+#include "support/child.h"
 #include "support/testbed.h"
 
 // A forked child that takes pages starts a steward.
@@ -107,23 +108,6 @@ bool eventually(const Condition& condition) {
   return condition();
 }
 
-/// A child that exits with zero if `body` returns true.
-template <class Body>
-pid_t spawn(const Body& body) {
-  const pid_t child = fork();
-  if (child != 0) return child;
-  alarm(120);
-  bool passed = false;
-  attempt([&] { passed = body(); });
-  _exit(passed ? 0 : 1);
-}
-
-int wait_for(pid_t child) {
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status;
-}
-
 TEST(SizeText, ReadsWhatPeopleType) {
   for (const auto& [text, size] : {std::pair{"20GiB", 20_GiB},
                                    {" 20 gb\n", Bytes{20'000'000'000}},
@@ -166,7 +150,7 @@ TEST_F(Ledger, TheDefaultFolderIsPrivateOrRefused) {
 
   setenv("PAGEWELL_STATE_DIR", made.c_str(), 1);
   const Process on_purpose;
-  EXPECT_EQ(fs::status(made + "/ledger-GPU-test").permissions(), fs::perms{0666});
+  EXPECT_EQ(raw(fs::status(made + "/ledger-GPU-test").permissions()), 0666);
 }
 
 TEST_F(Ledger, OnlyABudgetNeedsTheDefaultFolder) {
@@ -188,7 +172,7 @@ TEST_F(Ledger, OnlyABudgetNeedsTheDefaultFolder) {
 
 TEST_F(Ledger, AReadOnlyFolderIsExplained) {
   chmod(folder.path.c_str(), 0555);
-  EXPECT_EQ(wait_for(spawn([] {
+  EXPECT_EQ(status_of(start_child([] {
               constexpr uid_t nobody = 65534;
               if (geteuid() == 0 && seteuid(nobody) != 0) return false;
               return ::testing::Value([] { Process{}; }, fails_with(Code::storage, "read-only"));
@@ -347,13 +331,14 @@ TEST_F(Ledger, NoSequenceOfCallsOversubscribesTheDeviceOrBreaksAReservation) {
       case 0:
         process.reset();
         break;
-      case 1:
+      case 1: {
+        Claim wish = mine;
+        wish.cap = wish.reserved = size;
+        wish.group = 1 + step % 3;
         // A refusal would first wait for stewards, which these have not.
-        if (Claim wish = mine;
-            wish.cap = wish.reserved = size, wish.group = 1 + step % 3, process->shares().admit(wish)) {
-          process->reserve(size, wish.group);
-        }
+        if (process->shares().admit(wish)) process->reserve(size, wish.group);
         break;
+      }
       case 2:
         process->give(std::min(size, mine.held));
         break;
@@ -403,8 +388,8 @@ TEST_F(Ledger, SixtyFourRacingProcessesNeverExceedTheirBudgetTogether) {
     return eventually([&] { return tally.settled == racers; });
   };
   std::array<pid_t, racers> children{};
-  for (pid_t& child : children) child = spawn(race);
-  for (const pid_t child : children) EXPECT_EQ(wait_for(child), 0);
+  for (pid_t& child : children) child = start_child(race);
+  for (const pid_t child : children) EXPECT_EQ(status_of(child), 0);
   EXPECT_EQ(tally.over, 0);
   EXPECT_EQ(tally.admitted, total / 7_MiB);
   munmap(page, sizeof(Tally));
@@ -414,20 +399,20 @@ TEST_F(Ledger, SixtyFourRacingProcessesNeverExceedTheirBudgetTogether) {
 /// nothing between two calls can reach it.
 template <class Body>
 bool kill_after(int calls, const Body& body) {
-  const pid_t child = spawn([&] {
+  const pid_t child = start_child([&] {
     if (ptrace(PTRACE_TRACEME, 0, nullptr, nullptr) != 0) return false;
     raise(SIGSTOP);
     body();
     return true;
   });
-  int status = wait_for(child);
+  int status = status_of(child);
   for (int stop = 0; stop <= 2 * calls && WIFSTOPPED(status); ++stop) {
     ptrace(PTRACE_SYSCALL, child, nullptr, nullptr);
-    status = wait_for(child);
+    status = status_of(child);
   }
   if (!WIFSTOPPED(status)) return false;
   kill(child, SIGKILL);
-  wait_for(child);
+  status_of(child);
   return true;
 }
 
@@ -551,7 +536,7 @@ TEST_F(Ledger, TheCInterface) {
     EXPECT_EQ(pagewell_lock_startup(&cpu, 1, 0, &second), PAGEWELL_OK);
     return fflush(stdout) == 0 && !HasFailure();
   };
-  EXPECT_EQ(wait_for(spawn(program)), 0);
+  EXPECT_EQ(status_of(start_child(program)), 0);
 }
 
 }  // namespace

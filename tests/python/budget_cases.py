@@ -48,7 +48,9 @@ class Stage:
             try:
                 with contextlib.suppress(SyntaxError):
                     code = compile(code, "<stage>", "eval")
-                pipe.send((eval(code, names) if not isinstance(code, str) else exec(code, names), None))
+                value = exec(code, names) if isinstance(code, str) else eval(code, names)
+                value = None if isinstance(value, torch.Tensor) else value  # It is freed, not shared.
+                pipe.send((value, None))
             except BaseException as error:
                 pipe.send((None, error))
 
