@@ -81,8 +81,10 @@ def withdraw(kind: str) -> None:
 
 def check_folder() -> None:
     """A folder that was named on purpose has to work. Without a budget, the default one need not."""
-    if os.environ.get("PAGEWELL_STATE_DIR"):
-        state_folder.prepare()
+    if name := os.environ.get("PAGEWELL_STATE_DIR"):
+        folder = state_folder.prepare()
+        if not os.path.isabs(name):  # A child, or this process after a `chdir`, would start a second ledger.
+            os.environ["PAGEWELL_STATE_DIR"] = str(folder)
 
 
 def for_command(budget: str | None) -> dict[str, str]:

@@ -208,6 +208,16 @@ def test_a_running_process_survives_damage_and_enters_a_new_ledger():
     eventually(lambda: [(row["budget_bytes"], row["live_bytes"]) for row in processes()] == [(100 * MiB, 60 * MiB)])
 
 
+@apart
+def test_a_relative_state_folder_stays_put_when_the_process_moves():
+    os.chdir(os.environ["PAGEWELL_STATE_DIR"])
+    os.environ["PAGEWELL_STATE_DIR"] = "state"
+    stage = Stage("cpu", "100MiB")
+    stage("os.mkdir('outputs'); os.chdir('outputs'); lock = pagewell.startup_lock(); lock.__enter__()")
+    with pytest.raises(TimeoutError, match=f"pid {stage.pid}"), pagewell.startup_lock("cpu", timeout=0):
+        pass
+
+
 def run(folder, *arguments, **variables):
     command = [sys.executable, "-m", "pagewell", "run", *arguments]
     environment = os.environ | {"PAGEWELL_STATE_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""} | variables
@@ -229,6 +239,11 @@ def test_run_refuses_a_state_folder_that_it_cannot_write():
 def test_run_refuses_a_budget_that_does_not_fit_before_it_starts_the_command(tmp_path):
     done = run(tmp_path, "--budget", "900TiB", "--", "echo")
     assert (done.returncode, done.stdout) == (125, "") and "does not fit" in done.stderr
+
+
+def test_run_gives_every_process_the_same_state_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("state", "--", "printenv", "PAGEWELL_STATE_DIR").stdout == f"{tmp_path / 'state'}\n"
 
 
 def test_a_commands_processes_share_one_budget(tmp_path):
