@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
@@ -25,12 +26,12 @@ def main(as_json: bool) -> None:
     elif not console.is_terminal or console.is_dumb_terminal:
         Console(width=200).print(render(snapshot))
     else:
-        live = Live(render(snapshot), console=console, screen=True, auto_refresh=False)
+        live = Live(_fitted(render(snapshot), console), console=console, screen=True, auto_refresh=False)
         with contextlib.suppress(KeyboardInterrupt), live:
             while True:
                 live.refresh()
                 time.sleep(_REFRESH_SECONDS)
-                live.update(render(_ledger.snapshot()))
+                live.update(_fitted(render(_ledger.snapshot()), console))
 
 
 def render(snapshot: dict[str, Any]) -> Group:
@@ -41,6 +42,16 @@ def render(snapshot: dict[str, Any]) -> Group:
         body = _table(device["processes"]) if device["processes"] else Text("No pagewell process.", "dim")
         parts += [Text(printable(title), "bold"), Text(figures), body, Text()]
     return Group(*parts[:-1])
+
+
+def _fitted(view: RenderableType, console: Console) -> RenderableType:
+    """A terminal that is too short would hide processes without a word."""
+    lines = console.render_lines(view, pad=False)
+    if len(lines) <= console.height:
+        return view
+    shown = lines[: console.height - 1]
+    notice = Text(f"{len(lines) - len(shown)} more lines: see `pagewell top | less`", "reverse", no_wrap=True)
+    return Group(SegmentLines(shown, new_lines=True), notice)
 
 
 def _table(processes: list[dict[str, Any]]) -> Table:

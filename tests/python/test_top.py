@@ -81,12 +81,13 @@ def test_in_a_pipe_it_prints_once_and_tags_stay_text(holder):
     assert r'a "tag"\x1b[31m [red]é\n' in text and "\x1b" not in text and "spilled" not in text
 
 
-def test_in_a_terminal_it_refreshes_until_interrupted(holder):
+@pytest.mark.parametrize(("height", "last"), [("200", b"asleep"), ("4", b"more lines")])
+def test_in_a_terminal_it_refreshes_until_interrupted_and_says_what_does_not_fit(holder, height, last):
     ours, theirs = pty.openpty()
-    with start("top", stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    with start("top", stdout=theirs, env=os.environ | {"TERM": "xterm", "LINES": height}) as process:
         os.close(theirs)
         shown = b""
-        while shown.count(b"asleep") < 3:
+        while shown.count(last) < 3:
             shown += os.read(ours, 65536)
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
