@@ -319,6 +319,23 @@ def test_a_named_state_folder_that_is_unusable_fails(monkeypatch):
     assert finding.status == "failure" and "/dev/null/state" in finding.summary
 
 
+def test_a_damaged_ledger_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PAGEWELL_STATE_DIR", str(tmp_path))
+    (tmp_path / "ledger-GPU-1").write_text("rubbish")
+    _, finding = system.folders()
+    assert (finding.check, finding.status) == ("ledger", "warning") and "ledger-GPU-1" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("budget", "status", "words"), [("lots", 1, "neither a size"), ("140%", 1, "whole device"), ("64MiB", 0, "64MiB")]
+)
+def test_a_budget_that_run_would_refuse_fails(monkeypatch, budget, status, words):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setenv("PAGEWELL_BUDGET", budget)
+    found, checks = doctor()
+    assert found == status and words in checks["budget"]["summary"]
+
+
 def test_low_limits_are_warnings():
     def step():
         for kind, limit in {

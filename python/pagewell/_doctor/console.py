@@ -34,6 +34,7 @@ def examine(build: bool) -> list[Finding]:
         *nccl.examine(torch.nccl_built_for, torch.nccl_loaded),
         *settings.examine(),
         *system.folders(),
+        *system.budget(),
         *system.limits(),
     ]
 

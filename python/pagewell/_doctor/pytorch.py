@@ -41,7 +41,7 @@ def examine(build: bool) -> tuple[Facts, list[Finding]]:
         remedy = f"Mend that until `{sys.executable} -c 'import torch'` works. The other checks may show the cause."
         return facts, [failure("pytorch", f"PyTorch cannot be imported: {trouble}", remedy, version=None)]
     if trouble:
-        remedy = "Try a tensor on that device without pagewell, and see the driver and allocator settings checks."
+        remedy = "Try a tensor on that device without pagewell, and see the other checks."
         findings.append(failure("heap", f"The trial on {facts.kind or 'the device'} failed: {trouble}", remedy))
     if build:
         refusals = list(_build_layers(facts.build))

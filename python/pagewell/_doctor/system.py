@@ -1,13 +1,14 @@
-"""The CUDA toolkit, the folders that pagewell writes to, and the process's limits."""
+"""The CUDA toolkit, the folders that pagewell writes to, the budget, and the process's limits."""
 
 import os
 import resource
 import tempfile
 from collections.abc import Iterator
 
-from pagewell import _layer_command
-from pagewell._core import state_folder
+from pagewell import _budget, _layer_command
+from pagewell._core import ledger, state_folder
 from pagewell._doctor import Finding, failure, ok, warning
+from pagewell._doctor.trial import Trial
 from pagewell._text import size_text
 from pagewell.accelerator import _presence
 
@@ -42,10 +43,25 @@ def folders() -> Iterator[Finding]:
         yield verdict("state_folder", str(error), remedy, path=None)
     else:
         yield ok("state_folder", str(path), path=str(path))
+        try:
+            ledger.read()
+        except OSError as error:
+            remedy = "Do as that says. Until then `top` fails, as do budgets on that device."
+            yield warning("ledger", str(error), remedy)
     try:
         tempfile.gettempdir()
     except OSError as error:
         yield failure("temporary_folder", str(error), "Set TMPDIR to a folder that you can write to.")
+
+
+def budget() -> Iterator[Finding]:
+    if not (amount := os.environ.get("PAGEWELL_BUDGET")):
+        return
+    _, trouble = Trial(lambda: [_budget.for_command(None)]).finish()  # It starts NVML.
+    if trouble:
+        yield failure("budget", trouble, "Change PAGEWELL_BUDGET, or unset it.", budget=amount)
+    else:
+        yield ok("budget", f"PAGEWELL_BUDGET is {amount}", budget=amount)
 
 
 def limits() -> Iterator[Finding]:
