@@ -412,7 +412,9 @@ def test_the_cpu_back_end_runs_real_work_and_reads_the_heap():
     state = accelerator.get_rng_state()
     first = torch.rand(4, 4, device=accelerator.device(0))
     accelerator.set_rng_state(state)
-    with accelerator.stream(accelerator.new_stream()), accelerator.autocast(dtype=torch.bfloat16):
+    side = accelerator.new_stream(device=accelerator.device(), priority=-1)
+    accelerator.new_event(enable_timing=True).record(side)
+    with accelerator.stream(side), accelerator.autocast(dtype=torch.bfloat16):
         assert torch.equal(torch.rand(4, 4), first) and (first @ first).dtype == torch.bfloat16
         assert accelerator.current_stream() is not accelerator.default_stream()
     accelerator.synchronize()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from pagewell import _core
@@ -12,6 +13,12 @@ from pagewell.accelerator.base import Accelerator, Device
 
 if TYPE_CHECKING:
     import torch
+
+
+@functools.cache
+def _ignoring_arguments(base: Any) -> type:
+    """`torch.cpu`'s classes refuse what a GPU's take, such as `device` and `enable_timing`."""
+    return type(base.__name__, (base,), {"__init__": lambda self, *_, **__: base.__init__(self)})
 
 
 class CPUAccelerator(VendorAccelerator, vendor=CPU):
@@ -31,6 +38,14 @@ class CPUAccelerator(VendorAccelerator, vendor=CPU):
 
     def default_stream(self, device: Device = None) -> Any:
         return self._module()._default_cpu_stream
+
+    @property
+    def Stream(self) -> Any:
+        return _ignoring_arguments(self._module().Stream)
+
+    @property
+    def Event(self) -> Any:
+        return _ignoring_arguments(self._module().Event)
 
     def empty_cache(self) -> None:
         _core.trim()
