@@ -14,10 +14,11 @@ void HeapState::refuse(Bytes requested, const std::string& cause) {
   const Bytes held{stats.held_bytes.all.current};
   const Bytes pinned = pinned_bytes();
   std::string device;
-  Bytes outside{};
+  bool crowded = false;
   attempt([&] {
     const DeviceMemory memory = driver->memory();
-    outside = excess(memory.total - memory.free, held);
+    const Bytes outside = excess(memory.total - memory.free, held);
+    crowded = outside >= requested && excess(memory.free, driver->capabilities().large_page) < requested;
     device = concat(" The device has ", memory.free, " free of ", memory.total, "; ", outside,
                     " is in use outside this heap.");
   });
@@ -30,7 +31,7 @@ void HeapState::refuse(Bytes requested, const std::string& cause) {
   std::string remedy = possible ? "Free some tensors or use smaller ones" : "Check how the size was computed";
   if (possible && pages.limit) remedy += concat(", or raise the limit of ", *pages.limit);
   if (possible && pinned >= requested) remedy += ", or delete graphs and memory pools that are no longer needed";
-  if (possible && !pages.limit && outside >= requested) remedy += ", or stop other programs on the device";
+  if (possible && !pages.limit && crowded) remedy += ", or stop other programs on the device";
   if (timelines.capturing() && stats.idle_bytes > 0_B) {
     remedy += ". Idle pages may be out of reach during a graph capture: empty the cache before it";
   }

@@ -13,6 +13,9 @@
 namespace pagewell::ledger {
 namespace {
 
+/// A cache is a block or two for each layer, and each is padded and aligned.
+constexpr Bytes rounding_allowance = 1_MiB;
+
 constexpr int whole_kind = -1;
 using Key = std::pair<DeviceKind, int>;
 
@@ -143,9 +146,8 @@ Bytes available(Device device) {
   const Stats stats = heap.stats();
   const Bytes under_limit = excess(heap.limit().value_or(unlimited), Bytes{stats.held_bytes.all.current});
   const Bytes room = std::min({member_of(device).room(), heap.driver().memory().free, under_limit});
-  const Capabilities capabilities = heap.driver().capabilities();
   const Bytes reach = room + stats.idle_bytes;
-  return excess(reach - reach % capabilities.large_page, capabilities.padding);
+  return excess(reach - reach % heap.driver().capabilities().large_page, rounding_allowance);
 }
 
 }  // namespace pagewell::ledger

@@ -25,7 +25,7 @@ void set_budget(DeviceKind kind, std::optional<int> index, std::optional<Amount>
 /// Forgets what `set_budget` set for the kind, and ends its reservations.
 void withdraw_budgets(DeviceKind kind);
 
-/// The largest block that the device's heap could surely get now. Opens the heap.
+/// What the device's heap could surely get now, as one block or many that lie end to end. Opens the heap.
 Bytes available(Device device);
 
 /// Of an open heap.

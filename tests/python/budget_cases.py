@@ -104,7 +104,7 @@ def a_budget_is_a_cap(device):
     stage = Stage(device, "256MiB")
     stage("first = block(100 * MiB)")
     left = stage("pagewell.available_bytes()")
-    assert 128 * MiB <= left <= 156 * MiB
+    assert 127 * MiB <= left <= 155 * MiB
     stage(f"second = block({left})")
     with pytest.raises(torch.OutOfMemoryError, match=r"budget of 256\.00 MiB"):
         stage("block(64 * MiB)")

@@ -60,6 +60,20 @@ def test_with_no_budget_anywhere_the_cpu_overcommits():
 
 
 @apart
+def test_other_programs_are_not_blamed_for_a_full_budget():
+    with pytest.raises(torch.OutOfMemoryError, match=r"budget of 4\.00 MiB.*smaller ones\.$"):
+        Stage("cpu", "4MiB")("block(8 * MiB)")
+
+
+@apart
+def test_what_is_available_can_be_split_between_layers():
+    stage = Stage("cpu", "256MiB")
+    for count in (1, 3, 7, 56, 160, 1000):
+        stage(f"size = pagewell.available_bytes() // {count}; cache = [block(size) for _ in range({count})]; del cache")
+        assert stage("size") * count > 250 * MiB
+
+
+@apart
 def test_a_bad_budget_is_refused_and_changes_nothing():
     for budget in ("lots", "140%", "", "0", 0.4, -5, "20"):
         with pytest.raises(ValueError, match="40%"):
