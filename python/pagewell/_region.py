@@ -37,6 +37,8 @@ def region(
         )
     if not isinstance(memory, str) or memory not in _regions.Memory.__members__:
         raise ValueError(f"memory={memory!r} is not a kind of memory. Use 'paged', 'transferable' or 'plain'.")
+    if tag is None and memory != "paged":
+        raise ValueError(f"memory={memory!r} needs a region, and the tag None means none. Give it a tag.")
     chosen = None
     if tag is not None:
         checked(tag)

@@ -72,8 +72,8 @@ def attach(name: str, *, timeout: float = 10) -> dict[str, torch.Tensor]:
     from pagewell import _share_tensors
 
     _check(name)
-    if not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise ValueError(f"timeout={timeout!r} is out of range. Give seconds, above 0 and up to {_LONGEST_TIMEOUT}.")
+    if not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
+        raise ValueError(f"cannot use timeout={timeout!r}. Give seconds, above 0 and up to {_LONGEST_TIMEOUT}.")
     return _share_tensors.rebuild(name, *_share.attach(name, math.ceil(timeout * 1000)))
 
 

@@ -51,11 +51,17 @@ def _check(key: object, tensor: object) -> None:
         fault = "it is sparse, nested or quantized. Publish its dense parts, such as its values() or int_repr()"
     elif tensor.device.type not in _DEVICES:
         fault = f"it is on {tensor.device}. Move it to the CPU or a CUDA device"
-    elif tensor.numel() and not tensor.untyped_storage().nbytes():
-        fault = "its storage has been freed. Publish it while it has its contents"
+    elif tensor.numel() and tensor.untyped_storage().nbytes() < _reach(tensor):
+        fault = "its storage has been freed or shrunk. Publish it while it has its contents"
     else:
         return
     raise ValueError(f"cannot publish {key!r}: {fault}.")
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """The bytes from the start of its storage to the end of its last element."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
 
 
 def rebuild(name: str, note: bytes, buffers: list[torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -222,6 +222,10 @@ class HostSharer final : public Sharer {
       const WriteGate gate{run};
       for (Address at = run.start; at < run.end();) {
         const ssize_t written = pwrite(number, to_pointer(at), raw(run.end() - at), offset_of(at));
+        if (written < 0 && errno == EFBIG) {
+          throw Error{Code::unavailable, "CPU memory is shared through a sparse file, which the limit on file size ",
+                      "forbids. Start its owner with `ulimit -f unlimited`"};
+        }
         if (written <= 0) throw system_error("fill ", run.size, " of shared memory");
         at = at + Bytes{static_cast<std::uint64_t>(written)};
       }

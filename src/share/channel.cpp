@@ -91,6 +91,10 @@ bool Channel::send(Message message) {
   packet.header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size() * sizeof(int));
   if (sendmsg(number(), &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0) return true;
   if (errno == EAGAIN || errno == EPIPE || errno == ECONNRESET) return false;
+  if (errno == ETOOMANYREFS) {
+    throw Error{Code::driver, "too many of this user's processes are attaching at once, or are stopped midway. ",
+                "Try again, or raise the owner's `ulimit -n`"};
+  }
   throw system_error("send a message");
 }
 

@@ -115,6 +115,10 @@ void Directory::sweep() {
 }
 
 bool Directory::claim(const std::string& name, ProcessId process) {
+  if (faccessat(folder_.number(), entry_of(process).c_str(), F_OK, AT_EACCESS) != 0 && errno == ENOENT) {
+    throw Error{Code::storage, "this process's socket has been deleted from ", shown(),
+                ". Restart it, with a PAGEWELL_STATE_DIR that nothing cleans"};
+  }
   const std::string entry = entry_of(name);
   const auto link = [&] {
     if (symlink(entry_of(process).c_str(), path(entry).c_str()) == 0) return true;

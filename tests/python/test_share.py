@@ -4,6 +4,8 @@ import faulthandler
 import importlib
 import mmap
 import os
+import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -57,8 +59,9 @@ def test_what_cannot_be_published_is_named():
     with own_state_folder():
         early = torch.ones(3)
         pagewell.install("cpu")
-        freed = torch.ones(3)
+        freed, shrunk = torch.ones(3), torch.ones(4, 4)[1:, 1:]
         freed.untyped_storage().resize_(0)
+        shrunk.untyped_storage().resize_(63)
 
         class Wrapper(torch.Tensor):
             __torch_dispatch__ = classmethod(lambda *arguments: None)
@@ -70,6 +73,7 @@ def test_what_cannot_be_published_is_named():
             (torch.ones(3, device="meta"), ValueError, "'bad': it is on meta"),
             (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), ValueError, "'bad': it is a Wrapper"),
             (freed, ValueError, "'bad': its storage has been freed"),
+            (shrunk, ValueError, "'bad': its storage has been freed or shrunk"),
             (3, TypeError, "'bad': its type is int"),
         ):
             with pytest.raises(error, match=words):
@@ -81,10 +85,12 @@ def test_what_cannot_be_published_is_named():
         ):
             with pytest.raises(TypeError, match=words):
                 pagewell.publish(name, tensors)
-        for timeout in (0, -1, float("nan"), float("inf")):
+        for timeout in (0, -1, float("nan"), float("inf"), None, "10"):
             with pytest.raises(ValueError, match="timeout"):
                 pagewell.attach("policy", timeout=timeout)
         with pytest.raises(ValueError, match="'transferable' or 'plain'"), pagewell.region("x", memory="pinned"):
+            pass
+        with pytest.raises(ValueError, match="Give it a tag"), pagewell.region(None, memory="plain"):
             pass
         pagewell.publish("policy", {})
 
@@ -231,6 +237,63 @@ def test_another_user_is_refused_even_with_access_to_the_socket():
         for mode in (0o700, 0o777):
             path.chmod(mode)
             stranger()
+
+
+@pytest.mark.parametrize("remade", [False, True])
+@with_torch
+def test_publishing_says_so_if_the_state_folder_was_cleaned(remade):
+    with own_state_folder() as folder:
+        os.environ["PAGEWELL_STATE_DIR"] = str(folder / "state")
+        pagewell.publish("first", {})
+        shutil.rmtree(state_folder())
+        if remade:
+            state_folder().mkdir()
+        with pytest.raises(OSError, match="socket has been deleted"):
+            pagewell.publish("second", {})
+
+
+@with_torch
+def test_a_limit_on_file_size_is_named_and_loses_nothing():
+    def limited():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # As in a C program.
+        tensors = weights("cpu")
+        pagewell.publish("policy", tensors)
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, before[1]))
+        with pytest.raises(RuntimeError, match="ulimit -f unlimited"):
+            pagewell.attach("policy", timeout=60)
+        assert intact(tensors)
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        assert intact(pagewell.attach("policy", timeout=60))
+        pagewell.pause("weights")
+        yield
+
+    with own_state_folder():
+        Actor(limited, "cpu")()
+
+
+@needs_root
+@with_torch
+def test_too_many_descriptors_on_their_way_are_named():
+    """The kernel counts them for each user but root, against the sender's `ulimit -n`."""
+
+    def crowded():
+        os.setuid(NOBODY)
+        pagewell.publish("policy", {"x": filled("cpu", MIB, 1)})
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        near, stalled = socket.socketpair()
+        socket.send_fds(near, [b"?"], [1] * 201)
+        with pytest.raises(RuntimeError, match=r"attaching at once.*ulimit -n"):
+            pagewell.attach("policy", timeout=60)
+        stalled.recv(1)
+        assert holds(pagewell.attach("policy", timeout=60)["x"], 1)
+        yield
+
+    importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
+
+    with own_state_folder() as folder:
+        folder.chmod(0o777)
+        Actor(crowded, "cpu")()
 
 
 @with_torch
