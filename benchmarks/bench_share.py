@@ -128,9 +128,9 @@ def stream(allocator: str, count: int, size: int, overlap: bool) -> forking.Outc
     warm_up = 50
 
     def settle() -> None:
+        time.sleep(0.6)  # Mappings linger for 0.1 s, and then descriptors for 0.25 s.
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
-        time.sleep(0.4)
 
     def send(pipe: Connection) -> Figures:
         figures: Figures = {}
@@ -158,6 +158,7 @@ def stream(allocator: str, count: int, size: int, overlap: bool) -> forking.Outc
             if total.item() != sum(range(count)):
                 raise RuntimeError("the tensors arrived with other contents")
             pipe.send(None)
+            time.sleep(0.3)
 
         get(warm_up)
         before = descriptors()

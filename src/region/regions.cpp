@@ -185,7 +185,14 @@ std::vector<Regions::Stopped> Regions::stop_heaps() {
 }
 
 void Regions::pause(std::span<const std::string> tags, std::optional<bool> retain) {
-  if (void (*const hook)() = before_pause_) hook();
+  if (const PauseHook hook = before_pause_) {
+    std::vector<RegionId> ids;
+    {
+      const std::scoped_lock lock{mutex_};
+      for (const Region* region : select(tags, false, "pause")) ids.push_back(region->id);
+    }
+    hook(ids);
+  }
   const std::scoped_lock lock{mutex_};
   const std::vector<Region*> regions = select(tags, false, "pause");
   if (regions.empty()) return;

@@ -68,8 +68,9 @@ class Regions {
 
   /// What `resume` would need of the device of `heap`.
   Bytes room_to_resume(Heap& heap, std::span<const std::string> tags);
+  using PauseHook = void (*)(std::span<const RegionId> regions);
   /// `hook` runs first in every pause, with no lock held, so that leases that are about to end can.
-  void before_pause(void (*hook)()) { before_pause_ = hook; }
+  void before_pause(PauseHook hook) { before_pause_ = hook; }
 
   /// Drops the backups of regions that are not paused, and returns once their memory is back. Not during a capture.
   void drop_retained();
@@ -100,7 +101,7 @@ class Regions {
   std::deque<Region> regions_;  // Region N is at N - 1.
   std::map<Heap*, std::unique_ptr<Backups>> backups_;
   std::string backup_folder_;
-  std::atomic<void (*)()> before_pause_{nullptr};
+  std::atomic<PauseHook> before_pause_{nullptr};
 };
 
 }  // namespace pagewell

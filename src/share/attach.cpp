@@ -66,6 +66,7 @@ class Borrowed : public Attachment {
       if (runs_[filling].missing == 0_B) ++filling;
     });
     if (filling != runs_.size()) throw Error{Code::damaged, "less memory arrived than was announced"};
+    if (!runs_.empty()) start = runs_.front().import->start();
     for (const auto& [run, offset, size] : spots) {
       buffers.push_back({.device = runs_[run].device, .range = {runs_[run].import->start() + offset, size}});
     }
@@ -74,7 +75,7 @@ class Borrowed : public Attachment {
   /// Whether no work uses the memory any more. There is no telling during a capture, or once the driver fails.
   bool fence() noexcept {
     bool idle = true;
-    const bool asked = connection_->inherited() || attempt([&] {
+    const bool asked = fenced || connection_->inherited() || attempt([&] {
                          std::set<Heap*> heaps;
                          for (const Run& run : runs_) heaps.insert(find_heap(run.device));
                          for (Heap* heap : heaps) idle &= wait_for_device(*heap);

@@ -24,6 +24,8 @@ class Loan {
   /// Takes one batch back, and says whether that was all. After an error it can be tried again.
   bool wind_down();
 
+  /// That of the first block.
+  [[nodiscard]] RegionId region() const { return RegionId{pieces_.front().piece.group}; }
   /// Whether work on the pieces can outlive the receiver's connection.
   [[nodiscard]] bool asynchronous() const;
 

@@ -1,7 +1,6 @@
 // The process's one server: its thread, and what becomes of it at a pause, a fork and the exit.
 #include <pthread.h>
 
-#include <csignal>
 #include <cstdlib>
 #include <set>
 #include <thread>
@@ -24,7 +23,6 @@ bool exiting = false;
 std::atomic<std::uint64_t> offers_made{0};
 
 void run(Server* server) {
-  pthread_setname_np(pthread_self(), "pagewell-share");
   for (;;) {
     Server::Wait wait{.sockets = {}, .milliseconds = 100};
     {
@@ -36,21 +34,14 @@ void run(Server* server) {
   }
 }
 
-/// The program's signals are not for this thread.
-void start_thread(Server* server) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
-  std::thread{run, server}.detach();
-}
-
-/// A pause that follows a receiver's death should not be refused in its name.
-void settle() {
-  for (const auto deadline = Clock::now() + 30s; Clock::now() < deadline; std::this_thread::sleep_for(1ms)) {
+/// A pause should not be refused in the name of a receiver that has died, or whose mapping only lingers.
+void settle(std::span<const RegionId> regions) {
+  for (const auto start = Clock::now(); Clock::now() < start + 30s; std::this_thread::sleep_for(1ms)) {
     const std::scoped_lock lock{mutex};
-    if (running == nullptr || exiting || !running.load()->settle()) return;
+    Server* const server = running;
+    if (server == nullptr || exiting) return;
+    // Only time tells a mapping that lingers from one in use.
+    if (!server->settle() && (Clock::now() > start + 2s || !server->lends_by_token(regions))) return;
   }
 }
 
@@ -65,7 +56,7 @@ Server& server() {
   const std::scoped_lock lock{mutex};
   if (running == nullptr) {
     auto made = std::make_unique<Server>();
-    start_thread(made.get());
+    start_thread([server = made.get()] { run(server); });
     running = made.release();
     process_regions().before_pause(settle);
     (void)std::atexit(stop);

@@ -96,6 +96,14 @@ bool Server::settle() {
   return !endings_.empty();
 }
 
+bool Server::lends_by_token(std::span<const RegionId> regions) const {
+  return std::ranges::any_of(clients_, [&](const auto& client) {
+    return std::ranges::any_of(client->by_token, [&](std::uint64_t number) {
+      return std::ranges::count(regions, client->loans.at(number)->region()) != 0;
+    });
+  });
+}
+
 /// False if there is no room for a connection now.
 bool Server::accept() {
   if (clients_.size() == most_clients) return false;
@@ -145,6 +153,7 @@ void Server::answer(const std::shared_ptr<Client>& client, const Message& reques
   } else if (known) {
     endings_.push_back({.loan = std::move(found->second), .number = request.loan, .waiting = client});
     client->loans.erase(found);
+    client->by_token.erase(request.loan);
     return;
   }
   client->channel.send(std::move(reply));  // With no room it is lost, and the client's own deadline passes.
@@ -167,6 +176,7 @@ Layout Server::open(Client& client, std::uint64_t number, const Open& request) {
   Layout layout = loan->open(offer.places, holder, offer.writable);
   layout.note = offer.note;
   client.loans.emplace(number, std::move(loan));
+  if (request.name.empty()) client.by_token.insert(number);
   return layout;
 }
 
@@ -177,6 +187,7 @@ void Server::abandon(Client& client) {
     endings_.push_back({.loan = std::move(loan), .dying = client.credentials.pid, .not_before = not_before});
   }
   client.loans.clear();
+  client.by_token.clear();
 }
 
 /// Says whether it got anywhere.

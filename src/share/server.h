@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 
 #include "share/channel.h"
 #include "share/directory.h"
@@ -45,6 +46,8 @@ class Server {
   Wait work();
   /// The same for receivers that have gone. Says whether any of their leases are left.
   bool settle();
+  /// Whether a token has mapped a block of one of these regions.
+  [[nodiscard]] bool lends_by_token(std::span<const RegionId> regions) const;
 
  private:
   struct Client {
@@ -52,6 +55,7 @@ class Server {
     ucred credentials;
     Clock::time_point last_heard;
     std::map<std::uint64_t, std::unique_ptr<Loan>> loans{};
+    std::set<std::uint64_t> by_token{};  // Some of their numbers.
   };
 
   /// A loan on its way back.

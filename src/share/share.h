@@ -3,6 +3,7 @@
 // Offers and tokens hold nothing. A block is leased only from the moment that somebody maps it.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <span>
@@ -36,8 +37,10 @@ std::optional<Token> token_for(Device device, Address address);
 /// When the last reference goes, it waits for the devices' queued work, unmaps, and tells the owner.
 struct Attachment {
   std::vector<Buffer> buffers;  // In the order in which they were published.
+  Address start{};              // For a token: where its `pages` are.
   std::string note;
   bool writable = false;
+  mutable std::atomic<bool> fenced{false};  // Spares that wait. For a holder that has waited after its last use.
 };
 
 /// The longest wait for each answer of the owner's.
@@ -46,5 +49,8 @@ using Patience = std::chrono::milliseconds;
 std::shared_ptr<const Attachment> attach(const std::string& name, Patience patience);
 /// One buffer, the whole block, for the use of `device`: the owner's own or a peer of it.
 std::shared_ptr<const Attachment> attach(const Token& token, Device device, Patience patience);
+/// Keeps a reference to a small block's attachment for a tenth of a second, so that a weak one can find it again. The
+/// owner's pause waits for that.
+void keep_briefly(const std::shared_ptr<const Attachment>& attachment) noexcept;
 
 }  // namespace pagewell::share

@@ -36,13 +36,40 @@ inline native::ShareableHandle handle_for(c10::DeviceIndex device, void* pointer
   return {offset, share::encode({.body = *token})};
 }
 
+using Key = std::pair<c10::DeviceIndex, std::string>;
+
+template <class Value>
+class WeakTable {
+ public:
+  /// Opening may wait for another process, so it runs unlocked. Two threads may then each get a value.
+  template <class Open>
+  std::shared_ptr<Value> once(const Key& key, const Open& open) {
+    std::unique_lock lock{mutex_};
+    if (std::shared_ptr<Value> value = values_[key].lock()) return value;
+    if (values_.size() >= sweep_at_) {
+      std::erase_if(values_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_at_ = 2 * values_.size() + 64;
+    }
+    lock.unlock();
+    std::shared_ptr<Value> value = open();
+    lock.lock();
+    values_[key] = value;
+    return value;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Key, std::weak_ptr<Value>> values_;
+  std::size_t sweep_at_ = 0;
+};
+
 /// What this process has mapped. Tensors from the same pages share one mapping, which lasts as long as any of them.
 class Opened {
  public:
   std::shared_ptr<void> open(c10::DeviceIndex device, const std::string& handle) {
     const bool headed = handle.size() > native_header;
     if (handle.size() == sizeof(cudaIpcMemHandle_t) + native_header && handle[1] == native_malloc) {
-      return once(device, handle, [&] { return open_native(device, handle); });
+      return uses_.once({device, handle}, [&] { return open_native(device, handle); });
     }
     TORCH_CHECK(!headed || handle[1] != native_expandable,
                 "pagewell cannot receive a tensor from PyTorch's expandable segments. Run the sender with pagewell, ",
@@ -50,17 +77,33 @@ class Opened {
     const share::Message message = share::decode(handle);
     const auto* token = std::get_if<share::Token>(&message.body);
     TORCH_CHECK(token != nullptr, "This is not the handle of a CUDA tensor.");
-    const share::Token pages{.process = token->process, .place = {}, .pages = token->pages};
-    return once(device, share::encode({.body = pages}), [&] { return open_token(device, *token); });
+    const Key key{device, share::encode({.body = share::Token{token->process, {}, token->pages}})};
+    return uses_.once(key, [&] {
+      return use(device,
+                 attachments_.once(key, [&] { return share::attach(*token, {DeviceKind::cuda, device}, patience); }));
+    });
   }
 
  private:
-  using Key = std::pair<c10::DeviceIndex, std::string>;
+  /// The start of the token's pages. When no tensor uses them any more, the attachment lingers for the next.
+  static std::shared_ptr<void> use(c10::DeviceIndex device, std::shared_ptr<const share::Attachment> attachment) {
+    void* const pages = to_pointer(attachment->start);
+    return {pages, [device, attachment = std::move(attachment)](void* /*pages*/) mutable {
+              attachment->fenced = fence(device);
+              share::keep_briefly(std::exchange(attachment, nullptr));
+            }};
+  }
 
-  static std::shared_ptr<void> open_token(c10::DeviceIndex device, const share::Token& token) {
-    const auto attachment = share::attach(token, {DeviceKind::cuda, device}, patience);
-    auto* const block = static_cast<std::byte*>(to_pointer(attachment->buffers.front().range.start));
-    return {attachment, block - raw(token.place.range.start - token.pages.start)};
+  /// Unlike an event, this queues nothing, so it need not wait for the sender's turn on the device to end.
+  static bool fence(c10::DeviceIndex device) noexcept {
+    bool fenced = false;
+    attempt([&] {
+      fenced = open_heap({DeviceKind::cuda, device}).between_captures([device] {
+        const c10::cuda::CUDAGuard guard{device};
+        C10_CUDA_CHECK(cudaDeviceSynchronize());
+      });
+    });
+    return fenced;
   }
 
   static std::shared_ptr<void> open_native(c10::DeviceIndex device, const std::string& bytes) {
@@ -77,26 +120,8 @@ class Opened {
             }};
   }
 
-  /// Opening may wait for another process, so it runs unlocked. Two threads may then each get a mapping.
-  template <class Open>
-  std::shared_ptr<void> once(c10::DeviceIndex device, std::string name, const Open& open) {
-    const Key key{device, std::move(name)};
-    std::unique_lock lock{mutex_};
-    if (std::shared_ptr<void> mapping = mappings_[key].lock()) return mapping;
-    if (mappings_.size() >= sweep_at_) {
-      std::erase_if(mappings_, [](const auto& entry) { return entry.second.expired(); });
-      sweep_at_ = 2 * mappings_.size() + 64;
-    }
-    lock.unlock();
-    std::shared_ptr<void> mapping = open();
-    lock.lock();
-    mappings_[key] = mapping;
-    return mapping;
-  }
-
-  std::mutex mutex_;
-  std::map<Key, std::weak_ptr<void>> mappings_;
-  std::size_t sweep_at_ = 0;
+  WeakTable<void> uses_;
+  WeakTable<const share::Attachment> attachments_;
 };
 
 }  // namespace pagewell::pytorch::ipc

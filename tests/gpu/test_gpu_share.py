@@ -171,13 +171,13 @@ def test_a_queue_of_tensors_leaves_nothing_behind():
             yield
 
     def receive():
-        counts = []
+        before = None
         for _ in range(2):
             assert all(holds(queue.get(timeout=20), index) for index in range(len(sizes)))
             yield
             assert queue.get(timeout=20) is None
-            counts.append(descriptors())
-            assert counts[-1] == counts[0]
+            before = before or descriptors()
+            eventually(lambda before=before: descriptors() <= before)
             yield
 
     own_state_folder()

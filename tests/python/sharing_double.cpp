@@ -43,6 +43,7 @@ std::map<CUmemGenericAllocationHandle, Allocation> allocations;  // Numbers come
 std::map<CUdeviceptr, Mapping> mappings;
 std::map<CUdeviceptr, std::size_t> reservations;
 std::atomic<int> exports{0};
+std::atomic<int> imports{0};
 std::atomic<int> waits{0};
 int fabric_allocations = 0;
 thread_local CUcontext current = nullptr;
@@ -105,6 +106,7 @@ int double_allocations() {
   return static_cast<int>(allocations.size() + reservations.size());
 }
 int double_exports() { return exports; }
+int double_imports() { return imports; }
 int double_waits() { return waits; }
 int double_fabric_allocations() { return fabric_allocations; }
 
@@ -191,6 +193,7 @@ CUresult cuMemExportToShareableHandle(void* file, CUmemGenericAllocationHandle h
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* file,
                                         CUmemAllocationHandleType type) {
   const std::scoped_lock lock{mutex};
+  ++imports;
   const int own = dup(static_cast<int>(address_of(file)));
   if (own < 0 || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_INVALID_VALUE;
   return give(handle, adopt(own, 0));

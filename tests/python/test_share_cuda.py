@@ -158,7 +158,7 @@ def test_reduced_tensors_reach_another_process(memory, heap):
         ends(tensors[0])[0].value = 7
         yield
         del tensors, view
-        assert count("allocations") == 0
+        eventually(lambda: count("allocations") == 0)
         yield
 
     with own_state_folder():
@@ -170,7 +170,7 @@ def test_reduced_tensors_reach_another_process(memory, heap):
 
 
 @on_doubles
-def test_a_stream_of_tensors_reuses_descriptors_and_leaves_none():
+def test_a_stream_of_tensors_reuses_mappings_and_leaves_nothing():
     def send():
         ForkingPickler.dumps(marked(1, 0))  # It stays on its way, and so holds PyTorch's counters open.
         before = descriptors()
@@ -185,7 +185,8 @@ def test_a_stream_of_tensors_reuses_descriptors_and_leaves_none():
         before = descriptors()
         for index in range(200):
             assert marks([pickle.loads((yield))]) == [{index}]
-        assert descriptors() == before
+        assert count("imports") < 100 and count("waits") == 0
+        eventually(lambda: descriptors() == before)
         yield
 
     with own_state_folder():
@@ -194,6 +195,36 @@ def test_a_stream_of_tensors_reuses_descriptors_and_leaves_none():
         for _ in range(200):
             reader(sender())
         sender()
+
+
+@on_doubles
+def test_a_pause_outwaits_a_mapping_that_lingers_and_refuses_one_in_use():
+    def send():
+        with pagewell.region("weights", keep=None):
+            tensors = [marked(0.25, index) for index in range(2)]
+        yield [bytes(ForkingPickler.dumps(tensor)) for tensor in tensors]
+        with pytest.raises(RuntimeError, match="mapped by pid"):
+            pagewell.pause()
+        yield
+        pagewell.pause()
+        assert pagewell.stats().held_bytes == 0
+        yield
+
+    def receive():
+        first, second = yield
+        pickle.loads(first)
+        kept = pickle.loads(second)  # It takes the lingering mapping over, for longer than that would last.
+        yield
+        assert marks([kept]) == [{1}]
+        del kept
+        yield
+
+    with own_state_folder():
+        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+        reader()
+        reader(sender())
+        for actor in (sender, reader, sender):
+            actor()
 
 
 @on_doubles
