@@ -55,6 +55,19 @@ def compiles(site: Path) -> bool:
     return passed
 
 
+def names_workspace_makers(site: Path) -> bool:
+    """The layer finds these functions by their mangled names, so no compiler notices when a signature changes."""
+    header = (site / "torch/include/ATen/cuda/CUDAContextLight.h").read_text(encoding="utf-8")
+    known = (SOURCES / "torch" / "own_blocks.h").read_text(encoding="utf-8")
+    passed = True
+    for name in ("getCurrentCUDABlasHandle", "getCUDABlasLtWorkspace"):
+        declared = re.search(rf"\b{name}\((bool [^,)]*)?\);", header)
+        if not declared or f'"_ZN2at4cuda{len(name)}{name}E{"b" if declared[1] else "v"}"' not in known:
+            print(f"PyTorch {site.name}: own_blocks.h lacks the symbol of {name}: FAILED", flush=True)
+            passed = False
+    return passed
+
+
 def check(folder: Path) -> bool:
     results = []
     for minor in SUPPORTED_MINORS:
@@ -63,7 +76,7 @@ def check(folder: Path) -> bool:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 download(minor, Path(scratch, "site"))
                 Path(scratch, "site").rename(site)
-        results.append(compiles(site))
+        results += [compiles(site), names_workspace_makers(site)]
     return all(results)
 
 

@@ -1,6 +1,6 @@
 // Blocks that PyTorch allocates for itself at first need, and keeps for all later work: cuBLAS's workspaces, and the
 // random-number state that all graphs share. In a region they would leave with it, and unrelated kernels would fault.
-// Nothing in the request marks them, so the call stack has to. A version that lacks a symbol gets no such help.
+// Nothing in the request marks them, so the call stack has to. check_torch_headers.py checks the symbols.
 #pragma once
 
 #include <dlfcn.h>
@@ -18,7 +18,9 @@ namespace pagewell::pytorch {
   static const auto keepers = [] {
     void* const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
     const auto find = [&](const char* name) { return to_address(library != nullptr ? dlsym(library, name) : nullptr); };
-    return std::array{find("_ZN2at4cuda24getCurrentCUDABlasHandleEv"), find("_ZN2at4cuda22getCUDABlasLtWorkspaceEv"),
+    return std::array{find("_ZN2at4cuda24getCurrentCUDABlasHandleEv"),
+                      find("_ZN2at4cuda24getCurrentCUDABlasHandleEb"),  // From 2.12.
+                      find("_ZN2at4cuda22getCUDABlasLtWorkspaceEv"),
                       find("_ZN2at4cuda9CUDAGraph13capture_beginESt4pairIyyE21cudaStreamCaptureMode")};
   }();
   struct Search {
