@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -16,10 +17,18 @@ class HostBuffer {
   HostBuffer(const HostBuffer&) = delete;
   HostBuffer& operator=(const HostBuffer&) = delete;
   ~HostBuffer() {
-    if (!leaked_) attempt([this] { unreserve_host(range_); });
+    // A forked child has gaps where the kept parts were, and may have mapped something else there.
+    const bool has_gaps = keeper_ != 0 && keeper_ != getpid();
+    if (!leaked_ && !has_gaps) attempt([this] { unreserve_host(range_); });
   }
 
   [[nodiscard]] Range part(Bytes offset, Bytes size) const { return {.start = range_.start + offset, .size = size}; }
+
+  /// A fork copies pinned memory at once, and a child cannot use the device anyway.
+  void keep_from_children(Range part) {
+    keeper_ = getpid();
+    madvise(to_pointer(part.start), raw(part.size), MADV_DONTFORK);
+  }
 
   /// For when a driver still has it pinned: other memory at these addresses would be mistaken for it.
   void leak() { leaked_ = true; }
@@ -27,6 +36,7 @@ class HostBuffer {
 
  private:
   Range range_;
+  pid_t keeper_ = 0;
   std::atomic<bool> leaked_{false};
 };
 
@@ -36,8 +46,5 @@ inline void prefault(Range range) {
   auto* const bytes = static_cast<volatile char*>(to_pointer(range.start));
   for (std::size_t at = 0; at < raw(range.size); at += system_page) bytes[at] = 0;
 }
-
-/// A fork copies pinned memory at once, and a child cannot use the device anyway.
-inline void keep_from_children(Range range) { madvise(to_pointer(range.start), raw(range.size), MADV_DONTFORK); }
 
 }  // namespace pagewell

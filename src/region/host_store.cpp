@@ -110,7 +110,7 @@ class HostStore final : public Store {
     }
     if (!mirrors_.at(page.id.extent).pages.emplace(page.id.offset, page.range.size).second) return;
     commit_host(copy_of(page));
-    if (pinning_) keep_from_children(copy_of(page));
+    if (pinning_) mirrors_.at(page.id.extent).buffer->keep_from_children(copy_of(page));
   }
 
   /// A page that cannot be pinned is only copied more slowly.

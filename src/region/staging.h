@@ -14,7 +14,7 @@ class Staging {
     const Range used = buffer_.part(0_B, page_ * std::min(pages, most_workers));
     require_host_memory(used.size, "staging");
     commit_host(used);
-    keep_from_children(used);
+    buffer_.keep_from_children(used);
     in_parallel(used.size / page_, [&](std::size_t /*worker*/, std::size_t index) { prefault(of(index, page_)); });
     if (attempt([&] { copier_->pin(used); })) pinned_ = used;
   }

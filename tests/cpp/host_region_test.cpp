@@ -15,6 +15,7 @@
 #include "base/finally.h"
 #include "base/host_memory.h"
 #include "driver/drivers.h"
+#include "region/host_buffer.h"
 #include "region/janitor.h"
 #include "region/regions.h"
 #include "support/child.h"
@@ -48,6 +49,22 @@ bool any_resident(Range range) {
   std::vector<unsigned char> pages(raw(range.size) / 4096);
   return mincore(to_pointer(range.start), raw(range.size), pages.data()) == 0 &&
          std::ranges::any_of(pages, [](unsigned char flags) { return flags % 2 != 0; });
+}
+
+TEST(HostBuffer, InAForkedChildLeavesAloneWhatTookThePlaceOfAKeptPart) {
+  auto buffer = std::make_unique<HostBuffer>(4_MiB);
+  const Range kept = buffer->part(2_MiB, 2_MiB);
+  commit_host(kept);
+  buffer->keep_from_children(kept);
+  const pid_t child = start_child([&] {
+    void* const place = to_pointer(kept.start);
+    if (mmap(place, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) != place) return false;
+    buffer.reset();
+    return msync(place, 4096, MS_ASYNC) == 0;
+  });
+  EXPECT_EQ(status_of(child), 0);
+  buffer.reset();
+  EXPECT_NE(msync(to_pointer(kept.start), 4096, MS_ASYNC), 0);
 }
 
 class HostRegion : public InAFolder {
