@@ -22,8 +22,13 @@ def _parent(pid: int) -> int:
     return int(fields[1]) if fields else 0
 
 
+def _runs_pytorch(maps: bytes) -> bool:
+    """Linkers and debuggers map the library too, but only as data."""
+    return any(b" r-xp " in line for line in maps.splitlines() if b"/libtorch_python.so" in line)
+
+
 def _lacks_heap(maps: bytes) -> bool:
-    return b"/libtorch_python.so" in maps and b"/libpagewell.so" not in maps
+    return _runs_pytorch(maps) and b"/libpagewell.so" not in maps
 
 
 class Family:
@@ -44,7 +49,7 @@ class Family:
                 if _lacks_heap(_read(pid, "maps")):  # The first reading is cut short if the process ends during it.
                     escaped.append(pid)
                     self._settled.add(pid)
-            elif b"/libtorch_python.so" in maps:
+            elif _runs_pytorch(maps):
                 self._settled.add(pid)
         return escaped
 

@@ -152,6 +152,35 @@ def test_a_process_beyond_the_hook_is_stopped(run, launch):
     assert "loaded PyTorch without the heap" in result.stderr and len(report["failures"]) == 1
 
 
+def test_a_tool_that_reads_pytorchs_library_is_left_alone(run):
+    library = Path(find_spec("torch").origin).with_name("lib") / "libtorch_python.so"
+    program = f"""
+import mmap
+with open({str(library)!r}) as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ):  # As linkers do.
+    time.sleep(1)
+"""
+    result, report = run(sys.executable, "program.py", program=program)
+    assert (result.returncode, report["failures"]) == (0, [])
+
+
+def test_a_gpu_that_was_hidden_at_the_import_is_not_used_without_the_heap(run):
+    program = """
+import pagewell._api, torch
+torch._C._cuda_init = lambda: None  # As if the program had shown the GPU again.
+torch.cuda._queued_calls[:] = [call for call in torch.cuda._queued_calls if "sitecustomize" in call[0].__module__]
+pagewell._api._installed.add("cuda")
+torch.cuda.init()
+print("fine with the heap")
+pagewell._api._installed.remove("cuda")
+torch.cuda._initialized = False
+torch.cuda.init()
+print("ran without the heap")
+"""
+    result, report = run(sys.executable, "program.py", program=program)
+    assert (result.returncode, result.stdout) == (125, "fine with the heap\n"), result.stderr
+    assert "CUDA_VISIBLE_DEVICES" in report["failures"][0]
+
+
 def test_nested_runs_both_hear_of_a_failure(run, bare_python):
     inner = [sys.executable, "-m", "pagewell", "run", "--", bare_python[0], "-c", "import torch"]
     result, report = run(*inner)

@@ -44,12 +44,25 @@ def load_pagewell() -> None:
         fail(f"{sys.executable} cannot import pagewell ({error}). Install pagewell in that environment too.")
 
 
+def require_cuda_heap() -> None:
+    """Runs as CUDA starts in a process that saw no GPU at first, and so got the heap for its CPU tensors."""
+    from pagewell import _api
+
+    if "cuda" not in _api._installed:
+        fail(
+            "the process has started CUDA, but had no GPU when it imported PyTorch. Set CUDA_VISIBLE_DEVICES before "
+            "the import, or call pagewell.install('cuda') once the GPU is visible."
+        )
+
+
 def install() -> None:
     try:
         import pagewell
-        from pagewell import _run_record
+        from pagewell import _api, _run_record
 
         pagewell.install(spill=SPILL)
+        if _api._installed == {"cpu"}:
+            sys.modules["torch"].cuda._lazy_call(require_cuda_heap)
         _run_record.start(FOLDERS)
         if "torch_memory_saver" in REPLACED and "TMS_INIT_ENABLE" in os.environ:
             __import__(REPLACED["torch_memory_saver"])  # The variable covers tensors made before its own import.
