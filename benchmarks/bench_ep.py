@@ -9,6 +9,7 @@ import gc
 import os
 import statistics
 import sys
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ from functools import partial
 import torch
 from ep_threads import Ranks
 
+from pagewell import ep
 from pagewell.ep._workload import HIDDEN, Workload
 
 RANKS = 8
@@ -157,6 +159,19 @@ def latency(ranks: Ranks, args: argparse.Namespace) -> bool:
     return verdict("low latency <= 40 us a rank", f"{us:.1f} us", us <= 40)
 
 
+def host_time() -> None:
+    """Eight threads share one interpreter, which bounds the eager figures. A rank in its own process pays this."""
+    work = Workload(ep.local_groups(1)[0], torch.device("cuda", 0), 16)
+    buffer = work.elastic_buffer(direct=True)
+    rows, handle = work.dispatch(buffer)
+    for name, call in (
+        ("dispatch", partial(work.dispatch, buffer, do_cpu_sync=False)),
+        ("combine", partial(buffer.combine, rows, handle)),
+    ):
+        took = min(timeit.repeat(call, torch.cuda.synchronize, number=CALLS, repeat=20)) / CALLS * 1e6
+        print(f"The host's time for one rank's {name}: {took:.0f} us", flush=True)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="interleaved runs of each case")
@@ -173,6 +188,7 @@ def main(argv: list[str] | None = None) -> int:
         met.append(section(ranks, args))
         gc.collect()
         torch.cuda.empty_cache()
+    host_time()
     return 0 if all(met) else 1
 
 

@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ class Ranks:
         for stream in self.streams:
             stream.wait_stream(torch.cuda.current_stream())
         futures = [thread.submit(function, *own) for thread, *own in zip(self._threads, *arguments, strict=True)]
-        errors = [error for future in futures if (error := future.exception())]
-        if errors:  # One rank's failure makes the others give up waiting.
-            raise min(errors, key=lambda error: "gave up" in str(error))
+        for future in as_completed(futures):
+            future.result()  # The first failure is the cause, and leaves the other ranks waiting.
         for stream in self.streams:
             torch.cuda.current_stream().wait_stream(stream)
         return [future.result() for future in futures]

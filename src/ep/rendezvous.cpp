@@ -25,7 +25,7 @@ void Rendezvous::await(Stream stream, std::chrono::nanoseconds patience) {
   const std::uint64_t wanted = ranks_[own_]->signals;
   const bool capturing = launcher_->capturing(stream);
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (std::size_t index = ranks_.size(); index-- > 0;) {
+  for (std::size_t index = ranks_.size(); index-- > 0;) {  // The last is likely to come last: one sleep does.
     Presence& rank = *ranks_[index];
     std::unique_lock lock{rank.mutex};
     if (index == own_ || rank.signals == absent_at_[index]) continue;

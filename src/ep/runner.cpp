@@ -10,37 +10,42 @@ struct Grid {
   int threads;
 };
 
-int knob(const char* name, int fallback) { return std::getenv(name) ? std::atoi(std::getenv(name)) : fallback; }
+// The sizes here were tuned on an H200.
 
-/// Finding a row's place takes several dependent loads, so a warp takes as much of it as still spreads the work evenly.
-int part_bytes_for(const Call& call, int sms) {
-  constexpr Offset batch = 2048;  // Four 16-byte loads a thread.
+/// Finding a row's place takes several dependent loads. Sums hide that worst, so there a warp takes as much of a row as
+/// still spreads the work evenly.
+int part_bytes_for(Step step, const Call& call, int sms) {
+  constexpr Offset least_part = 4096;
   constexpr Offset parts_a_warp = 4;
-  const Offset share =
-      Offset{call.nodes} * call.tokens * row_bytes_of(call) / (parts_a_warp * sms * block_threads / 32);
-  const int wanted =
-      static_cast<int>(std::clamp(share / batch * batch, batch, std::max<Offset>(row_bytes_of(call), batch)));
-  return knob("EP_PART", wanted);
+  const Offset warps = Offset{sms} * block_threads / 32;
+  const Offset share = Offset{call.nodes} * call.tokens * row_bytes_of(call) / (parts_a_warp * warps);
+  if (step == Step::send || share < least_part) return least_part;
+  return static_cast<int>(share >= row_bytes_of(call) ? row_bytes_of(call) : share / least_part * least_part);
 }
 
-/// How many warps would have work.
-Offset warps_for(Step step, const Call& call) {
+/// About how many warps have work.
+Offset warps_for(Step step, const Call& call, int sms) {
   if (step == Step::quantise) return Offset{call.tokens} * covering(row_bytes_of(call), 2 * scale_channels);
   if (step == Step::total) return Offset{call.tokens} * parts_of(call);
   if (step == Step::send || step == Step::reduce) return Offset{call.nodes} * call.tokens * parts_of(call);
-  // Only the device knows how much has arrived. One token may still need much padding.
-  return Offset{sources_of(call)} * std::max(call.chunk, call.shape.alignment) * parts_of(call);
+
+  constexpr int cells_a_warp = 256;  // Of records, where the rows themselves need no moving.
+  Offset warps = Offset{call.rows} * parts_of(call);
+  if (step == Step::receive && call.direct != 0)
+    warps = Offset{call.rows} * (topk_of(call) + call.shape.scales) / cells_a_warp;
+  if (call.zero_padding != 0) warps += Offset{local_experts(call)} * call.shape.alignment;
+  // `rows` may be a bound far above what arrived.
+  return std::min(warps + 1, Offset{sms} * 128);
 }
 
+/// With the whole device, small blocks that do one thing each are fastest. A limit takes one full block an SM.
 Grid grid_for(Step step, const Call& call, int sms, bool limited) {
   if (step == Step::signal || step == Step::wait) return {1, most_peers};
   if (step == Step::tally || step == Step::plan) return {1, 512};
   if (step == Step::count) return {std::min(call.nodes * tiles_of(call), sms), block_threads};
-  const int threads = limited ? block_threads : knob("EP_THREADS", block_threads);
-  int most = limited ? sms : sms * knob("EP_WAVES", 1);
-  if (!limited && step == Step::receive && call.direct != 0) most = knob("EP_RECV", sms) * (block_threads / threads);
-  const Offset blocks = (warps_for(step, call) * 32 + threads - 1) / threads;
-  return {static_cast<int>(std::min<Offset>(blocks, most)), threads};
+  const int threads = limited ? block_threads : 256;
+  const Offset blocks = (warps_for(step, call, sms) * 32 + threads - 1) / threads;
+  return {static_cast<int>(std::min<Offset>(blocks, limited ? sms : 1 << 20)), threads};
 }
 
 }  // namespace
@@ -84,7 +89,7 @@ void Runner::run(Step step, Call call, const Queue& queue) {
   }
   const Kernel kernel = kernels_for(call.shape)[raw(step)];
   const int sms = queue.sms > 0 ? std::min(queue.sms, multiprocessors_) : multiprocessors_;
-  call.part_bytes = part_bytes_for(call, sms);
+  call.part_bytes = part_bytes_for(step, call, sms);
   const Grid grid = grid_for(step, call, sms, sms < multiprocessors_);
   if (queue.epilogue != Event{} && (step == Step::receive || step == Step::reduce)) {
     launcher_->wait(queue.stream, queue.epilogue);

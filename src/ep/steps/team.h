@@ -6,7 +6,7 @@
 
 namespace pagewell::ep {
 
-inline constexpr int block_threads = 1024;  // The most. The kernels that move rows have one such block an SM.
+inline constexpr int block_threads = 1024;  // The most.
 
 /// What one thread moves at once.
 template <int words>
