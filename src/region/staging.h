@@ -23,6 +23,7 @@ class Staging {
   ~Staging() {
     attempt([this] { copier_->finish(); });
     const auto unpin = [this] { copier_->unpin(pinned_); };
+    // NOLINTNEXTLINE(misc-redundant-expression): the second is a retry.
     if (pinned_.size != 0_B && !attempt(unpin) && !attempt(unpin)) buffer_.leak();
   }
 
