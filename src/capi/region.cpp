@@ -35,6 +35,9 @@ void enter(const char* tag, Keep keep, bool retain, Memory memory = Memory::page
     throw Error{Code::wrong_state, "regions nest at most ", deepest_nesting,
                 " deep. Call pagewell_leave_region once for each pagewell_enter_region."};
   }
+  if (tag == nullptr && memory != Memory::paged) {
+    throw Error{Code::invalid_argument, "`tag` is NULL, which means no region. Give foreign memory a tag."};
+  }
   const Region* region = tag != nullptr ? &process_regions().define({tag, keep, retain, memory}) : nullptr;
   outer_choices.at(depth++) = choose_region(region);
 }

@@ -127,7 +127,7 @@ TEST(ShareCInterface, BadArgumentsAreRefused) {
         pagewell_publish("x", nullptr, 1, nullptr, 0, &offer), pagewell_publish("x", nullptr, 0, nullptr, 0, nullptr),
         pagewell_publish("x", &too_long, 1, nullptr, 0, &offer), pagewell_publish("x", &foreign, 1, nullptr, 0, &offer),
         pagewell_attach("x", 0, &attached), pagewell_attach("", 1, &attached), pagewell_attach("x", 1, nullptr),
-        pagewell_enter_foreign_region("x", 0)}) {
+        pagewell_enter_foreign_region("x", 0), pagewell_enter_foreign_region(nullptr, PAGEWELL_PLAIN)}) {
     EXPECT_EQ(status, PAGEWELL_INVALID_ARGUMENT);
   }
   EXPECT_EQ(pagewell_detach(nullptr), PAGEWELL_OK);
