@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import Literal
 
@@ -87,3 +89,14 @@ def prepare() -> None:
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if not _api._installed:  # On PyTorch's own allocator a region would stay empty, and a pause would free nothing.
         _api.install()
+        if _api._installed == {"cpu"}:
+            sys.modules["torch"].cuda._lazy_call(_warn_of_gpu_without_heap)
+
+
+def _warn_of_gpu_without_heap() -> None:
+    if "cuda" not in _api._installed:
+        warnings.warn(
+            "pagewell saw no GPU when regions were first used, so GPU tensors are in no region and a pause will not "
+            "free them. Call pagewell.install('cuda') once the GPU is visible, before using it.",
+            stacklevel=1,
+        )

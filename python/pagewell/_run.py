@@ -53,6 +53,8 @@ class _ReportFile:
             self._path.unlink(missing_ok=True)
 
     def clear(self) -> None:
+        if self._path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
+            return  # The shell has chosen whether that stream appends.
         with contextlib.suppress(OSError):  # A pipe or a terminal.
             self._file.truncate(0)
 

@@ -166,3 +166,23 @@ def test_bad_arguments_name_the_remedy(tmp_path):
     with pytest.raises(ValueError, match="Allocate inside a region first"):
         pagewell.resume("weights")
     assert pagewell.stats().regions == {}
+
+
+@with_torch
+def test_a_gpu_that_shows_up_after_the_first_region_draws_a_warning():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with pagewell.region("early"):
+        pass
+    on_cuda_start, _ = torch.cuda._queued_calls[-1]
+    with pytest.warns(UserWarning, match="GPU tensors are in no region"):
+        on_cuda_start()
+
+
+@with_torch
+def test_a_backup_of_a_conjugate_view_has_its_values():
+    from pagewell.memory_saver import torch_memory_saver as saver
+
+    with saver.region(enable_cpu_backup=True):
+        view = torch.full((4,), 1 + 2j).conj()
+    saver.pause()
+    assert saver.get_cpu_backup(view).tolist() == [1 - 2j] * 4

@@ -144,6 +144,13 @@ def test_report_to_a_pipe():
     assert json.loads(run("--report", "/dev/stdout", "--", "true").stdout)["failures"] == []
 
 
+def test_report_to_a_log_keeps_what_is_there(tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    command = f'"{sys.executable}" -m pagewell run --report /dev/stdout -- true >> log'
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    assert json.loads(log.read_text().removeprefix("earlier\n"))["failures"] == [] and "earlier" in log.read_text()
+
+
 def test_command_inherits_what_it_would_alone():
     probe = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat"
     script = f"""trap '' HUP; exec 7</dev/null; exec "$@" sh -c "{probe}" """

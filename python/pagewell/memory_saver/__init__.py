@@ -123,6 +123,8 @@ class TorchMemorySaver:
         memory: Any = (ctypes.c_uint8 * x.nbytes).from_address(view.address)
         memory.owner = view  # The tensor keeps `memory` alive, and the view keeps the bytes readable.
         saved = torch.frombuffer(memory, dtype=x.dtype).view(x.shape)
+        saved = saved.conj() if x.is_conj() else saved
+        saved = saved._neg_view() if x.is_neg() else saved
         with _region.region(None):
             return saved if zero_copy else saved.clone()
 
