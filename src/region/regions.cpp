@@ -154,7 +154,8 @@ std::vector<Region*> Regions::select(std::span<const std::string> tags, bool pau
   }
   std::vector<Region*> selected;
   for (Region& region : regions_) {
-    const bool named = tags.empty() || std::ranges::find(tags, region.settings.tag) != tags.end();
+    const bool named =
+        tags.empty() ? !region.settings.by_name_only : std::ranges::find(tags, region.settings.tag) != tags.end();
     if (!named || region.paused != paused) continue;
     if (region.settings.memory == Memory::paged) {
       selected.push_back(&region);

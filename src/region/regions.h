@@ -25,6 +25,7 @@ struct RegionSettings {
   Keep keep = Keep::host;
   bool retain = false;            // Keep the backup after a resume, so that the next pause copies only what changed.
   Memory memory = Memory::paged;  // Others cannot be paused: there is no telling who has mapped them.
+  bool by_name_only = false;      // Its owner pauses it. A call for all tags leaves it as it is.
 
   friend bool operator==(const RegionSettings&, const RegionSettings&) = default;
 };
