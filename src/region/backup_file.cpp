@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <pthread.h>
 #include <sys/resource.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -18,7 +17,6 @@ namespace pagewell {
 namespace {
 
 std::atomic<std::uint64_t> forks{0};
-[[maybe_unused]] const int fork_handler = pthread_atfork([] { ++forks; }, nullptr, nullptr);
 
 off_t position(Bytes offset) { return static_cast<off_t>(raw(offset)); }
 
@@ -51,6 +49,8 @@ BackupFile::BackupFile(std::string folder)
 }
 
 BackupFile::~BackupFile() { close(descriptor_); }
+
+void BackupFile::note_fork() { ++forks; }
 
 bool BackupFile::shared_by_fork() const { return forks != forks_at_birth_; }
 

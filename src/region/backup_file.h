@@ -24,6 +24,8 @@ class BackupFile {
 
   /// After a fork, two processes rely on what is in it, and neither may change it.
   [[nodiscard]] bool shared_by_fork() const;
+  /// Comes just before a fork, once no file can be made until after it.
+  static void note_fork();
 
  private:
   [[noreturn]] void fail(const char* action) const;

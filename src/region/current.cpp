@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "heap/registry.h"
+#include "region/backup_file.h"
 #include "region/regions.h"
 
 namespace pagewell {
@@ -28,7 +29,11 @@ Regions* const regions = new Regions{open_heaps};  // NOLINT(cert-err58-cpp)
   // Handlers prepare in the reverse of this order, and the regions' lock comes before the heaps'.
   guard_heaps_against_fork();
   const auto unlock = [] { regions->unlock(); };
-  return pthread_atfork([] { regions->lock(); }, unlock, unlock) == 0;
+  const auto lock = [] {
+    regions->lock();
+    BackupFile::note_fork();
+  };
+  return pthread_atfork(lock, unlock, unlock) == 0;
 }();
 
 }  // namespace
