@@ -70,7 +70,7 @@ const Runner::Kernels& Runner::kernels_for(const Shape& shape) {
   if (shape.verb == Verb::barrier && !kernels_.empty()) return kernels_.begin()->second;  // Any will do.
   const std::pair key{shape.topk, shape.row_bytes};
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
-  const Program program = program_for(std::max(shape.topk, 1), std::max(shape.row_bytes, 16));
+  const Program program = shape.verb == Verb::barrier ? program_for(1, 16) : program_for(shape.topk, shape.row_bytes);
   Kernels kernels{};
 #define PAGEWELL_FIND(step) kernels[raw(Step::step)] = launcher_->find(toolchain_, program, "pagewell_ep_" #step);
   PAGEWELL_EP_STEPS(PAGEWELL_FIND)

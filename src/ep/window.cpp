@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "ep/poll.h"
 #include "heap/registry.h"
 #include "region/current.h"
 #include "region/regions.h"
@@ -10,14 +11,19 @@ namespace pagewell::ep {
 namespace {
 
 constexpr Bytes piece_alignment = 512_B;
+constexpr std::chrono::seconds unmapping_patience{1};
+
+bool holds_pages(Heap& heap, const std::string& tag) { return process_regions().stats(&heap)[tag].held_bytes != 0_B; }
 
 /// Regions last as long as the process, so windows reuse their tags.
 class Tags {
  public:
-  std::string take() {
+  std::string take(Heap& heap) {
     const std::scoped_lock lock{mutex_};
     for (int number = 0;; ++number) {
-      if (const auto [tag, fresh] = taken_.insert(concat("pagewell.ep.", number)); fresh) return *tag;
+      std::string tag = concat("pagewell.ep.", number);
+      // A peer may still be mapping the tag's last window.
+      if (!taken_.contains(tag) && !holds_pages(heap, tag)) return *taken_.insert(std::move(tag)).first;
     }
   }
   void give_back(const std::string& tag) {
@@ -45,9 +51,9 @@ std::shared_ptr<const Event> make_event(Driver& driver) {
 }
 
 Window::Window(Device device, Bytes kept, Bytes lendable)
-    : device_{device}, heap_{&open_heap(device)}, tag_{tags().take()}, kept_{round_up(kept, piece_alignment)} {
+    : device_{device}, heap_{&open_heap(device)}, tag_{tags().take(*heap_)}, kept_{round_up(kept, piece_alignment)} {
   try {
-    const Region& region = process_regions().define({.tag = tag_, .keep = Keep::nothing});
+    const Region& region = process_regions().define({.tag = tag_, .keep = Keep::nothing, .by_name_only = true});
     range_.size = kept_ + lendable;
     range_.start = heap_->allocate({.size = range_.size, .stream = {.transient = true}, .region = region.id});
     hold();
@@ -67,8 +73,14 @@ void Window::let_go() noexcept {
   heap_->free(range_.start);
   attempt([this] {
     if (range_.start != Address{} && !lease_) process_regions().resume({&tag_, 1});
+    // The heap may not be PyTorch's allocator, and then nothing else would use the pages. Peers that are closing too
+    // are about to unmap them.
+    poll(Clock::now(), unmapping_patience, [this](auto /*waited*/) {
+      heap_->trim();
+      return !holds_pages(*heap_, tag_);
+    });
+    heap_->trim();  // The last of them may have done so just now.
     tags().give_back(tag_);
-    heap_->trim();  // The heap may not be PyTorch's allocator, and then nothing else would use the pages.
   });
 }
 

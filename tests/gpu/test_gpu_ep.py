@@ -47,10 +47,22 @@ def in_processes(body, allocator, nodes):
 
 @pytest.mark.bare
 @pytest.mark.lengthy
+@pytest.mark.parametrize("first", range(5))
+def test_a_fifth_of_every_mode_with_eight_ranks(first):
+    def body(group, device):
+        for front_end in (_verify.elastic, _verify.normal, _verify.low_latency):
+            front_end(group, device, scenarios.SIZE, every=5, first=first)
+
+    allocators.use("pagewell" if first % 2 else "native")
+    in_threads(body)
+
+
+@pytest.mark.bare
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", list(_verify.SIZES))
-def test_every_mode_with_eight_ranks(name):
+def test_other_sizes_and_buffers_with_eight_ranks(name):
     allocators.use("pagewell" if name in ("wide", "narrow") else "native")
-    in_threads(partial(_verify.one_size, name=name, every=int(os.environ.get("EVERY", "1"))))
+    in_threads(partial(_verify.one_size, name=name, every=23 if name == "usual" else 5))
 
 
 @pytest.mark.lengthy

@@ -176,8 +176,8 @@ def odd_tensors_are_taken(group, device):
 
 def outputs_are_lent_and_never_overwritten(group, device):
     """For ranks in several processes."""
-    before = held_bytes(device)
     buffer, problem = elastic(group, device, num_direct_bytes=40_000, explicitly_destroy=True)
+    before = held_bytes(device)
     arguments = {"topk_idx": problem.ids, "num_experts": problem.experts}
     kept = [buffer.dispatch(problem.x * 2**power, **arguments)[0] for power in range(6)]
     assert region_of(kept[0]).startswith("pagewell.ep.") and region_of(kept[-1]) is None
@@ -200,7 +200,7 @@ def outputs_are_lent_and_never_overwritten(group, device):
         same("an old output", rows, problem.laid_out(problem.all["x"] * 2**power, False))
     meet(group)
     del kept, rows
-    assert held_bytes(device) == before
+    assert held_bytes(device) <= before - buffer.num_bytes
 
 
 def pausing_frees_the_memory_and_keeps_the_handles(group, device):
@@ -211,6 +211,9 @@ def pausing_frees_the_memory_and_keeps_the_handles(group, device):
     assert held() >= 2**26
     with pytest.raises(RuntimeError, match="expert-parallel buffer"):
         pagewell.pause(tag)
+    pagewell.pause()
+    assert held() >= 2**26
+    pagewell.resume()
     for _ in range(2):
         buffer.pause()
         assert held() == 0

@@ -204,26 +204,28 @@ class _Elastic:
         same("the returned weights", returned, None if weights is None else problem.weights * (problem.ids >= 0))
 
 
-def elastic(group: Any, device: torch.device, size: Size, every: int = 1, **options: Any) -> None:
+def elastic(group: Any, device: torch.device, size: Size, every: int = 1, first: int = 0, **options: Any) -> None:
     """Takes one in `every` of the 288 cases. `options` go to the buffer."""
     sizes: dict[str, Any] = {"num_max_tokens_per_rank": size.most, "hidden": size.hidden, "num_topk": size.topk}
     buffer = ep.ElasticBuffer(group, **sizes, **options, explicitly_destroy=True, device=device)
     checker = _Elastic(buffer, problem_for(group, device, size))
     switch = False, True
-    for case in list(itertools.product(switch, (1, 128), range(3), switch, switch, STREAM_MODES))[::every]:
+    for case in list(itertools.product(switch, (1, 128), range(3), switch, switch, STREAM_MODES))[first::every]:
         with naming(f"rank {group.rank()}", size, options, f"(FP8, alignment, biases, sync, copy, streams) {case}"):
             checker.run(*case)
     buffer.barrier(with_cpu_sync=True)
     buffer.destroy()
 
 
-def normal(group: Any, device: torch.device, size: Size, every: int = 1, rows: int = 0, **options: Any) -> None:
+def normal(
+    group: Any, device: torch.device, size: Size, every: int = 1, first: int = 0, rows: int = 0, **options: Any
+) -> None:
     """With `rows`, the buffer has room for only about that many of each rank's."""
     problem = problem_for(group, device, size)
     room = up((rows or size.most) * problem.ranks * (2 * size.hidden + 16 * size.topk + size.hidden // 16), 128)
     buffer = ep.Buffer(group, room, **options, explicitly_destroy=True, device=device)
     switch = False, True
-    for case in list(itertools.product(switch, ("top-k", "plain", "worst"), range(3), switch, switch))[::every]:
+    for case in list(itertools.product(switch, ("top-k", "plain", "worst"), range(3), switch, switch))[first::every]:
         with naming(f"rank {group.rank()}", size, f"(FP8, kind, biases, async, previous) {case}"):
             _check_normal(buffer, problem, *case)
     buffer.destroy()
@@ -297,11 +299,11 @@ def low_latency_buffer(group: Any, device: torch.device, size: Size, **options: 
     return ep.Buffer(group, 0, room, low_latency_mode=True, **options, device=device)
 
 
-def low_latency(group: Any, device: torch.device, size: Size, every: int = 1) -> None:
+def low_latency(group: Any, device: torch.device, size: Size, every: int = 1, first: int = 0) -> None:
     problem = problem_for(group, device, size)
     buffer = low_latency_buffer(group, device, size, explicitly_destroy=True)
     formats = "BF16", "FP8", "rounded", "UE8M0"
-    for case in list(itertools.product(formats, ("plain", "hook", "async"), (False, True)))[::every]:
+    for case in list(itertools.product(formats, ("plain", "hook", "async"), (False, True)))[first::every]:
         with naming(f"rank {group.rank()}", size, f"(format, return, zero copy) {case}"):
             _check_low_latency(buffer, problem, *case)
     buffer.destroy()
