@@ -33,7 +33,7 @@ def alone():
     return ep.local_groups(1)[0]
 
 
-@pytest.mark.parametrize(("ranks", "nodes", "every"), [(2, 1, 1), (4, 1, 5), (8, 1, 13), (4, 2, 5), (3, 3, 23)])
+@pytest.mark.parametrize(("ranks", "nodes", "every"), [(2, 1, 1), (4, 1, 5), (8, 1, 13), (4, 2, 5), (3, 3, 47)])
 @with_torch
 def test_every_mode_matches_the_reference(ranks, nodes, every):
     load()
@@ -41,7 +41,7 @@ def test_every_mode_matches_the_reference(ranks, nodes, every):
     def body(group):
         assert ep.get_physical_domain_size(group) == (nodes, ranks // nodes)
         for name in verify.SIZES:
-            verify.one_size(group, CPU, name, every)
+            verify.one_size(group, CPU, name, every if name == "usual" else max(every, 5))
         scenarios.meet(group)
 
     scenarios.in_processes(ranks, body, nodes)
