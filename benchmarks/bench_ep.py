@@ -1,7 +1,8 @@
 """Times dispatch and combine with eight ranks in one process on one GPU, beside a copy and plain PyTorch.
 
 Figures are the time for all eight, divided by eight. No link between GPUs takes part. *Direct* means that rows are
-written into the output and read from the input where they lie. *Staged* means that they pass through the buffer.
+written into the output and read from the input where they lie. *Staged* means that they pass through the buffer, as
+they do between processes in a captured dispatch, and in a combine of a tensor that is not the buffer's.
 """
 
 import argparse

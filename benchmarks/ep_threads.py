@@ -1,7 +1,6 @@
 """Expert-parallel ranks as threads of one process, each with a stream of its own."""
 
 import os
-import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -15,7 +14,8 @@ class Ranks:
     def __init__(self, count: int, device: torch.device) -> None:
         self.groups = ep.local_groups(count)
         self.streams = [torch.cuda.Stream(device) for _ in range(count)]
-        core = random.SystemRandom().choice(sorted(os.sched_getaffinity(0)))
+        cores = sorted(os.sched_getaffinity(0))
+        core = cores[os.getpid() % len(cores)]  # Processes that start together take different ones.
         self._threads = [ThreadPoolExecutor(1, initializer=_enter, initargs=(stream, core)) for stream in self.streams]
 
     def each(self, function: Callable[..., Any], *arguments: list[Any]) -> list[Any]:

@@ -103,7 +103,7 @@ def train(rank, ranks, steps, store):
             assert (parameter.grad - wanted).norm() <= 0.01 * wanted.norm(), name
         with torch.no_grad():
             for parameter in (*spread.parameters(), *whole.parameters()):
-                parameter.sub_(0.5 * parameter.grad)
+                parameter.sub_(0.15 * parameter.grad)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -59,6 +59,9 @@ std::string describe(const Fault& fault, const Call& call) {
     case Fault::out_of_step:
       return concat("rank ", fault.rank, " is out of step: it has made more calls than rank ", rank_of(call, call.peer),
                     ". Make the same calls, in the same order, on every rank.");
+    case Fault::abandoned:
+      return concat("rank ", rank_of(call, call.peer), " came after rank ", fault.rank,
+                    " had stopped waiting. PAGEWELL_EP_TIMEOUT sets the wait.");
     default:
       return concat("rank ", rank_of(call, call.peer), " gave up waiting for ", late_ranks(fault, call),
                     ", which may be dead, or late. PAGEWELL_EP_TIMEOUT sets the wait, which is ",

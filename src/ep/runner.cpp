@@ -31,8 +31,9 @@ Offset warps_for(Step step, const Call& call, int sms) {
 
   constexpr int cells_a_warp = 256;  // Of records, where the rows themselves need no moving.
   Offset warps = Offset{call.rows} * parts_of(call);
-  if (step == Step::receive && call.direct != 0)
+  if (step == Step::receive && call.direct != 0) {
     warps = Offset{call.rows} * (topk_of(call) + call.shape.scales) / cells_a_warp;
+  }
   if (call.zero_padding != 0) warps += Offset{local_experts(call)} * call.shape.alignment;
   // `rows` may be a bound far above what arrived.
   return std::min(warps + 1, Offset{sms} * 128);

@@ -264,6 +264,10 @@ def a_late_rank_is_named(group, device):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"gave up waiting for (rank ., )*rank {last}, which may be dead"):
                 round_trip(buffer, problem)
+    meet(group)
+    if group.rank() == last:
+        with pytest.raises(RuntimeError, match=f"rank {last} came after rank 0 had stopped waiting"):
+            round_trip(buffer, problem)
     assert problem.x.float().sum().isfinite()  # The device still works.
     meet(group)
 

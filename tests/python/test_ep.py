@@ -33,15 +33,17 @@ def alone():
     return ep.local_groups(1)[0]
 
 
-@pytest.mark.parametrize(("ranks", "nodes", "every"), [(2, 1, 1), (4, 1, 5), (8, 1, 13), (4, 2, 5), (3, 3, 47)])
+@pytest.mark.parametrize(("ranks", "nodes", "every"), [(2, 1, 5), (4, 1, 47), (8, 1, 47), (4, 2, 13), (3, 3, 47)])
 @with_torch
 def test_every_mode_matches_the_reference(ranks, nodes, every):
     load()
 
     def body(group):
         assert ep.get_physical_domain_size(group) == (nodes, ranks // nodes)
-        for name in verify.SIZES:
-            verify.one_size(group, CPU, name, every if name == "usual" else max(every, 5))
+        for front_end in (verify.elastic, verify.normal, verify.low_latency) if nodes < 3 else ():
+            front_end(group, CPU, scenarios.SIZE)
+        for name in verify.SIZES:  # Other sizes, and other kinds of buffer, in a sample of the modes.
+            verify.one_size(group, CPU, name, every)
         scenarios.meet(group)
 
     scenarios.in_processes(ranks, body, nodes)
@@ -310,7 +312,7 @@ def test_it_stands_in_for_deep_ep():
 
 def test_the_example_matches_one_rank_and_learns():
     losses = [float(loss) for loss in re.findall(r"loss (\S+) on 2 ranks", output_of(ROOT / "examples/moe.py"))]
-    assert len(losses) == 10 and losses[-1] < 0.9 * losses[0]
+    assert len(losses) == 10 and losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
 
 
 def test_the_command_checks_and_times():

@@ -57,7 +57,8 @@ struct Fault {
     repeated_expert,
     disagreement,
     overflow,
-    out_of_step,
+    out_of_step,  // From here on, the ranks do not fail at one epoch.
+    abandoned,
     late,
   };
 

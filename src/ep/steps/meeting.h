@@ -79,6 +79,11 @@ inline Fault wait_for(const Call& call, int peer, Offset since) {
   }
   if (call.waited != nullptr) call.waited[rank] += cycles() - began;
 
+  if (late && call.masks_late == 0) {
+    // Should the peer still come, it must not use the place that this rank announced.
+    Fault& told = control_in(control.windows[peer]).headers[epoch % 2][call.peer].fault;
+    told = {Fault::abandoned, rank_of(call, call.peer), 0, 0, 0, 0};
+  }
   const Header& header = control.headers[epoch % 2][peer];
   if (late || header.epoch != epoch) {
     if (call.masks_late == 0) return {late ? Fault::late : Fault::out_of_step, rank, 0, 0, 0, 0};
