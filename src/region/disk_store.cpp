@@ -4,7 +4,6 @@
 
 #include "base/parallel.h"
 #include "region/backup_file.h"
-#include "region/janitor.h"
 #include "region/staging.h"
 #include "region/store.h"
 
@@ -64,8 +63,7 @@ class DiskStore final : public Store {
   }
 
   void clear() noexcept override {
-    // Closing frees every block of the file, which takes a while.
-    if (file_) attempt([this] { janitor::add([file = std::shared_ptr{std::move(file_)}] { return true; }); });
+    file_.reset();
     places_.clear();
     vacant_.clear();
     end_ = 0_B;

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -8,11 +9,15 @@ from hypothesis import settings
 settings.register_profile("repeatable", derandomize=True, deadline=None)
 settings.load_profile("repeatable")
 
+# A shell starts background jobs with SIGINT ignored, which the tests' children would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 # Compiled PyTorch layers last between runs, and stay out of the developer's own cache.
 os.environ.setdefault("PAGEWELL_CACHE_DIR", str(Path(__file__).parents[2] / "build" / "layers"))
 
 # The tests' processes meet neither the developer's own nor another pytest worker's.
-_state = tempfile.TemporaryDirectory(prefix="pagewell-state-")
+_state = tempfile.TemporaryDirectory(prefix="pagewell-state-", ignore_cleanup_errors=True)
 os.environ["PAGEWELL_STATE_DIR"] = _state.name
 os.environ.pop("PAGEWELL_BUDGET", None)
 

@@ -70,11 +70,11 @@ def test_the_wheel_holds_the_package_and_all_that_the_pytorch_layer_compiles_fro
     def files(folder, pattern):
         return [path for path in (ROOT / folder).rglob(pattern) if path.is_file()]
 
-    sources = [*files("src/base", "*.h"), *files("src/driver", "*.h"), *files("src/heap", "*.h")]
+    sources = [path for layer in ("base", "driver", "heap", "region", "share") for path in files(f"src/{layer}", "*.h")]
     sources += files("src/torch", "*")
     expected = {f"pagewell/_src/{path.relative_to(ROOT / 'src')}" for path in sources}
     expected |= {str(path.relative_to(ROOT / "python")) for path in files("python/pagewell", "*.py")}
-    expected |= {"pagewell/lib/libpagewell.so", "pagewell/_core.pyi", "pagewell/py.typed", "pagewell_run.pth"}
+    expected |= {"pagewell/lib/libpagewell.so", "pagewell/_core/__init__.pyi", "pagewell/py.typed", "pagewell_run.pth"}
     with zipfile.ZipFile(wheel) as archive:
         assert expected - set(archive.namelist()) == set()
 
@@ -86,11 +86,11 @@ def test_the_build_takes_cuda_h_from_nvidias_package(work, wheel):
 
 def test_the_binaries_link_neither_cuda_nor_pytorch_and_name_no_build_folder(site_packages):
     binaries = list((site_packages / "pagewell").rglob("*.so"))
-    assert len(binaries) == 2
+    assert len(binaries) == 4
     for binary in binaries:
         entries = run("readelf", "--dynamic", binary)
         assert not re.search(r"\[lib(cuda|nv|torch|c10|python)", entries)
-        assert set(re.findall(r"(?:RUNPATH|RPATH).*\[(.*)\]", entries)) <= {"$ORIGIN/lib"}
+        assert set(re.findall(r"(?:RUNPATH|RPATH).*\[(.*)\]", entries)) <= {"$ORIGIN", "$ORIGIN/lib"}
 
 
 def test_python_and_c_share_one_heap_with_nothing_else_installed(work, site_packages):
