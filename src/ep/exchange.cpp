@@ -33,7 +33,7 @@ int plan_rounds(Call& call, Offset bytes_a_token) {
                 bytes(call.staging_bytes),
                 " for staging, and this call needs ",
                 bytes(needed),
-                ". Size the buffer with its size hint."};
+                ". Size the buffer with its size hint, or above it."};
   }
   return end;
 }
@@ -64,7 +64,9 @@ void Exchange::close() noexcept {
 }
 
 Range Exchange::memory() const {
-  return {window_->range().start + bytes(staging_start(settings_.peers)), settings_.staging + settings_.spare};
+  const Bytes staging = bytes(staging_start(settings_.peers));
+  const Bytes first = settings_.masks_late ? Bytes{offsetof(Control, epoch)} : staging;
+  return {window_->range().start + first, staging - first + settings_.staging + settings_.spare};
 }
 
 std::string Exchange::token() const {

@@ -50,7 +50,8 @@ class Exchange {
   ~Exchange() { close(); }
 
   [[nodiscard]] const std::shared_ptr<Window>& window() const { return window_; }
-  /// The staging and the spare bytes.
+  /// It ends with the staging and the spare bytes. With `masks_late` the epochs come first, so that ranks that have
+  /// missed calls get back in step when all zero it.
   [[nodiscard]] Range memory() const;
   /// An int for each peer.
   [[nodiscard]] Range masks() const { return {window_->range().start, Bytes{sizeof(int)} * peers()}; }

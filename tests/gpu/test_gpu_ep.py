@@ -107,7 +107,12 @@ class Replayed:
         # An odd number of calls, so that replays alternate between the halves of the staging.
         for _ in range(2):
             rows, _, handle, _, _ = self.low_latency.low_latency_dispatch(self.x, self.ids, *sizes, use_fp8=False)
-        self.weighted = self.low_latency.low_latency_combine(rows, self.ids, self.weights, handle)[0]
+        apart = isinstance(self.group, torch.distributed.ProcessGroup)
+        self.weighted, event, _ = self.low_latency.low_latency_combine(
+            rows, self.ids, self.weights, handle, async_finish=apart
+        )
+        with event:
+            assert bool(event.extra_tensors) == (apart and torch.cuda.is_current_stream_capturing())
 
     def check(self):
         problem = self.problem

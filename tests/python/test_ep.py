@@ -69,6 +69,67 @@ def test_outputs_are_lent_and_never_overwritten():
 
 
 @with_torch
+def test_a_handle_outlives_its_buffer():
+    """Frameworks replace a buffer that has become too small, even between a forward pass and its backward."""
+    load()
+
+    def body(group):
+        buffer, problem = scenarios.elastic(group, CPU)
+        handle = scenarios.round_trip(buffer, problem)[1]
+        buffer = ep.ElasticBuffer(group, 2**22, device=CPU)
+        wanted = problem.laid_out(problem.all["x"], False)
+        verify.same("recv_x", buffer.dispatch(problem.x, handle=handle)[0], wanted)
+        answers = problem.laid_out(problem.all["answers"], False, by_column=True)
+        verify.same("the sum", buffer.combine(answers, handle)[0], problem.combined(False, True, True, 0))
+
+        buffer = ep.Buffer(group, 2**20, device=CPU)
+        counts = buffer.get_dispatch_layout(problem.ids, problem.experts)[2]
+        routes = {"topk_idx": problem.ids, "topk_weights": problem.weights, "num_tokens_per_expert": counts}
+        handle = buffer.dispatch(problem.x, **routes)[4]
+        total = buffer.combine(answers, handle)[0]
+        buffer = ep.Buffer(group, 2**15, device=CPU)
+        verify.same("recv_x", buffer.dispatch(problem.x, handle)[0], wanted)
+        verify.same("the sum", buffer.combine(answers, handle)[0], total)
+        scenarios.meet(group)
+
+    scenarios.in_processes(2, body)
+
+
+@with_torch
+def test_wiping_a_shrinking_buffer_brings_the_ranks_back_in_step():
+    load()
+
+    def body(group):
+        problem, size = verify.problem_for(group, CPU, scenarios.SIZE), scenarios.SIZE
+        buffer = verify.low_latency_buffer(group, CPU, size, enable_shrink=True)
+        if group.rank() == 0:
+            buffer.low_latency_update_mask_buffer(1, True)
+            for _ in range(3):
+                buffer.low_latency_dispatch(problem.x, problem.ids, size.most, problem.experts, return_recv_hook=True)
+        scenarios.meet(group)
+        buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+        buffer.low_latency_clean_mask_buffer()
+        scenarios.meet(group)
+        for zero_copy in (False, True):
+            verify._check_low_latency(buffer, problem, "BF16", "plain", zero_copy)
+        scenarios.meet(group)
+
+    scenarios.in_processes(2, body)
+
+
+@with_torch
+def test_the_low_latency_hint_is_enough_with_one_expert_a_rank():
+    load()
+
+    def body(group):
+        for hidden in (8, 136, 552, 560, 2048):
+            verify.low_latency(group, CPU, verify.Size(most=16, hidden=hidden, topk=4, local=1), every=7)
+        scenarios.meet(group)
+
+    scenarios.in_processes(4, body)
+
+
+@with_torch
 def test_ranks_may_be_threads():
     load()
 
@@ -215,7 +276,7 @@ def test_wrong_arguments_are_explained():
         (lambda: buffer.dispatch(x, handle=handle, expert_alignment=2), "the handle's is 1"),
         (lambda: buffer.combine(rows[1:], handle), "x must have the shape"),
         (lambda: buffer.combine(rows, handle, bias=x[1:]), "bias must have the shape"),
-        (lambda: other.combine(rows, handle), "not from this buffer"),
+        (lambda: scenarios.elastic(alone(), CPU)[0].combine(rows, handle), "not from a buffer of this class and group"),
         (lambda: other.combine(expanded[0], expanded[3], expanded[2]), "need allow_multiple_reduction"),
         (buffer.destroy, "explicitly_destroy=True"),
         (lambda: ep.ElasticBuffer(group, 1000), "multiples of 2 MiB"),
@@ -225,7 +286,7 @@ def test_wrong_arguments_are_explained():
         (lambda: legacy.get_dispatch_layout(ids, 6, allocate_on_comm_stream=True), "needs a previous_event"),
         (lambda: legacy.low_latency_dispatch(x, ids, 20, 6, use_ue8m0=True), "needs round_scale"),
         (lambda: legacy.low_latency_dispatch(x, ids, 19, 6), "has 20 tokens"),
-        (lambda: legacy.low_latency_combine(x, ids, weights, (1, 2, 3, 4, 5)), "not from this buffer"),
+        (lambda: legacy.low_latency_combine(x, ids, weights, (1, 2, 3, 4, 5)), "not from a buffer"),
         (lambda: ep.Config(20, 8, 8), "smaller than the receive chunk"),
         (lambda: ep.Buffer.set_num_sms(3), "even"),
     ):

@@ -63,10 +63,10 @@ class Buffer(LowLatency):
             direct = _environment.direct_bytes(num_direct_bytes, num_nvl_bytes)
             channels.append(Channel(members, self._device, num_nvl_bytes, direct, timeouts, legacy=True))
         if low_latency_mode:
-            half = num_rdma_bytes // 256 * 128
+            spare = up(num_rdma_bytes // 4, 128)  # For zero copy.
             shrinks = enable_shrink and members.nodes == 1
             channels.append(
-                Channel(members, self._device, half, 0, timeouts, masks_late=shrinks, spare=num_rdma_bytes - half)
+                Channel(members, self._device, num_rdma_bytes - spare, 0, timeouts, masks_late=shrinks, spare=spare)
             )
         self._channels = tuple(channels)
 
@@ -97,7 +97,9 @@ class Buffer(LowLatency):
     ) -> Tensor:
         """A view of this rank's buffer. `offset` counts elements."""
         channel = self._low_latency() if use_rdma_buffer else self._normal()
-        whole = channel.ready().memory()[0].view(dtype)[offset:]
+        self._complete()  # The caller may wipe what a hook has yet to read.
+        length = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        whole = channel.ready().memory()[0, :length].view(dtype)[offset:]
         if size is None:
             return whole
         count = torch.Size(size).numel()

@@ -75,7 +75,7 @@ class Routing:
                 "Raise that on every rank, or send fewer."
             )
         require(ranks * max(max_tokens, self.tokens) * self.topk <= _MOST_ROWS, "ranks * tokens * top-k is over 2^30.")
-        self.channel_id = channel.id
+        self.kind = channel.kind
         self.experts, self.max_tokens, self.alignment, self.max_rows = experts, max_tokens, alignment, max_rows
         self.id_dtype = ids.dtype
         self.lane_tokens = self.tokens
@@ -120,9 +120,9 @@ class Channel:
         spare: int = 0,
     ) -> None:
         self._exchange: native.Exchange | None = None
-        self.id = object()
+        self.kind = members.group, members.rank, members.size, device, legacy  # A handle serves all such buffers.
         self.members, self.device, self.legacy = members, device, legacy
-        self._staging = staging
+        self._spare = spare
         self.paused = False
         self._alone = members.in_process or members.peers == 1
         self._lends = direct > 0 and not self._alone
@@ -214,8 +214,8 @@ class Channel:
             self._rail.barrier()
 
     def own(self, routing: object) -> Routing:
-        if not isinstance(routing, Routing) or routing.channel_id is not self.id:
-            raise AssertionError("the handle is not from this buffer. Pass the one that its dispatch returned.")
+        if not isinstance(routing, Routing) or routing.kind != self.kind:
+            raise AssertionError("the handle is not from a buffer of this class and group. Pass the dispatch's own.")
         return routing
 
     def empty(self, rows: int, hidden: int, dtype: torch.dtype, direct: bool = True) -> Tensor:
@@ -228,7 +228,8 @@ class Channel:
 
     def spare(self, size: int) -> Tensor:
         """Bytes of the window that no call uses of itself."""
-        spare = self.ready().memory()[0, self._staging :]
+        memory = self.ready().memory()[0]
+        spare = memory[len(memory) - self._spare :]
         require(size <= len(spare), f"the buffer can spare {len(spare)} bytes, not {size}. Size it with its size hint.")
         return spare[:size]
 

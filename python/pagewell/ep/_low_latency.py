@@ -18,6 +18,8 @@ from pagewell.ep.utils import EventOverlap
 
 Hook = Callable[[], None]
 
+_LONGEST_RECORD = 4 * (2 + 3 * native.MOST_TOPK)  # Bytes beside a BF16 row. See src/ep/steps/layout.h.
+
 
 class Handle(tuple[Tensor, Tensor, int, int, int]):
     """Each row's token, each source's `start << 32 | count`, the most tokens a rank, hidden, and experts."""
@@ -59,7 +61,10 @@ class LowLatency(Base):
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         rows = 4 * num_experts * num_max_dispatch_tokens_per_rank
-        return (rows * (2 * hidden + hidden // 32) + 2 * up(4 * num_experts, 128)) // 128 * 128 + 128
+        usual = rows * (2 * hidden + hidden // 32) + 2 * up(4 * num_experts, 128)
+        # Ids and weights outweigh narrow rows.
+        least = 3 * num_ranks * num_max_dispatch_tokens_per_rank * (2 * hidden + _LONGEST_RECORD) + 1024
+        return max(usual, least) // 128 * 128 + 128
 
     def low_latency_dispatch(
         self,
@@ -196,7 +201,7 @@ class LowLatency(Base):
         require(not (asynchronous and hooked), "return_recv_hook and async_finish exclude each other.")
         call.waited = _checks.optional("the wait statistics", waited, self._device, (torch.int64,), (self.group_size,))
         self._complete()
-        work = Work(self._stream, 0, asynchronous=asynchronous)
+        work = Work(self._stream, 0, asynchronous=asynchronous, lean=True)
         work.tensors.append(waited)
         return work
 

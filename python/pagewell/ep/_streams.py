@@ -35,12 +35,16 @@ class Work:
         previous: Previous = None,
         asynchronous: bool = False,
         epilogue: Previous = None,
+        lean: bool = False,
     ) -> None:
+        """A capture never reuses a tensor that is recorded on a second stream. There a `lean` call's event keeps its
+        tensors alive instead, which is sound if every call on `side` first waits for the current stream.
+        """
         require(sms >= 0, f"num_sms is {sms}. Use 0 to leave the choice to the buffer.")
         self.event = EventOverlap()
         self.tensors: list[Tensor | None] = []  # All that the call reads or returns.
         self._previous = handle_of(previous)
-        self._asynchronous = asynchronous
+        self._asynchronous, self._lean = asynchronous, lean
         self._side = side if asynchronous or self._previous is not None else None
         self._caller = None if side is None else torch.cuda.current_stream(side.device)
         self.stream = self._caller if self._side is None else self._side
@@ -64,8 +68,11 @@ class Work:
         if self._side is None or self._caller is None:
             return
         self._context.__exit__(None, None, None)
-        for tensor in self.tensors:
-            if tensor is not None:
+        tensors = [tensor for tensor in self.tensors if tensor is not None]
+        if self._lean and torch.cuda.is_current_stream_capturing():
+            self.event.extra_tensors = tensors
+        else:
+            for tensor in tensors:
                 tensor.record_stream(self._side)
                 tensor.record_stream(self._caller)
         if kind is not None or not self._asynchronous:

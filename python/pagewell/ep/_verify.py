@@ -293,9 +293,8 @@ def _check_normal(
 
 
 def low_latency_buffer(group: Any, device: torch.device, size: Size, **options: Any) -> ep.Buffer:
-    # The hint leaves out the ids and weights, which outweigh the narrowest rows.
-    hidden, ranks = max(size.hidden, 128), group.size()
-    room = ep.Buffer.get_low_latency_rdma_size_hint(size.most, hidden, ranks, size.local * ranks)
+    ranks = group.size()
+    room = ep.Buffer.get_low_latency_rdma_size_hint(size.most, size.hidden, ranks, size.local * ranks)
     return ep.Buffer(group, 0, room, low_latency_mode=True, **options, device=device)
 
 
