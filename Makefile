@@ -96,7 +96,8 @@ TORCH_HEADERS = $(foreach package,torch nvidia/cu13 triton/backends/nvidia, \
 
 tidy: .venv/has-all
 	@$(NEED) clang-19 clang-tidy-19 libgtest-dev libgmock-dev libbenchmark-dev
-	$(CONFIGURE) -B build/lint $(CLANG) -DPAGEWELL_PYTHON=ON -DPAGEWELL_TESTS=ON -DPAGEWELL_FUZZ=ON
+	$(CONFIGURE) -B build/lint $(CLANG) -DPAGEWELL_PYTHON=ON -DPAGEWELL_TESTS=ON -DPAGEWELL_FUZZ=ON \
+	  -DPAGEWELL_BENCHMARKS=ON
 	@ls -S $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy-19 -p build/lint --quiet \
 	  $(addprefix --extra-arg=-isystem,$(TORCH_HEADERS)) --extra-arg=-fno-caret-diagnostics
 

@@ -23,7 +23,7 @@ def use(allocator: str) -> None:
 
 def confirm(allocator: str) -> None:
     """Raises unless `allocator` is the one that served this process."""
-    if heap_stats()["highest_live_bytes"]:
+    if torch.cuda.get_allocator_backend() == "pagewell":
         found = "pagewell"
     else:
         found = "expandable" if any(part["is_expandable"] for part in torch.cuda.memory_snapshot()) else "native"

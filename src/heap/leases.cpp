@@ -45,7 +45,7 @@ std::optional<Lease> Heap::lease(Address address, std::string holder) {
     lease.range = {.start = range_of({&extent, block->view, first}).start,
                    .size = extent.page_size() * lease.pages.size()};
   }
-  heap.leases.try_emplace(lease.id, block, std::move(holder));
+  heap.leases.emplace(lease.id, LeaseRecord{.block = block, .holder = std::move(holder)});
   ++heap.leases_made;
   ++block->leases;
   return lease;

@@ -48,8 +48,8 @@ bool has_memory(HeapState& heap, const Location& at, Bytes size) {
 bool is_pinned(const Location& at, Bytes size) {
   const Extent& extent = *at.extent;
   if (extent.arena->source != nullptr) return true;
-  const auto [first, last] = extent.slots_under(at.offset, size);
-  for (std::uint32_t slot = first; slot <= last; ++slot) {
+  const SlotRange slots = extent.slots_under(at.offset, size);
+  for (std::uint32_t slot = slots.first; slot <= slots.last; ++slot) {
     if (!extent.backed(slot) || extent.views[at.view].mappings[slot].page != extent.slots[slot].page) return false;
   }
   return true;

@@ -4,6 +4,7 @@
 
 #include "base/parallel.h"
 #include "region/backup_file.h"
+#include "region/janitor.h"
 #include "region/staging.h"
 #include "region/store.h"
 
@@ -63,7 +64,8 @@ class DiskStore final : public Store {
   }
 
   void clear() noexcept override {
-    file_.reset();
+    // Closing frees every block of the file, which takes a while.
+    if (file_) attempt([this] { janitor::add([file = std::shared_ptr{std::move(file_)}] { return true; }); });
     places_.clear();
     vacant_.clear();
     end_ = 0_B;

@@ -42,7 +42,7 @@ class Gpu {
     if (open == nullptr) return to_device_stats<native::DeviceStats>({});
     Stats now = open->stats();
     now.host_waits -= std::min(now.host_waits, waits_at_reset_.load());
-    native::DeviceStats result = to_device_stats<native::DeviceStats>(now);
+    auto result = to_device_stats<native::DeviceStats>(now);
     if (now.pinned_bytes != 0_B) count_pools(*open, result);
     return result;
   }
