@@ -214,6 +214,7 @@ def a_pause_with_no_room_on_disk_pauses_nothing_and_a_retry_works(device):
     pagewell.pause()
     pagewell.resume()
     assert intact(first, second)
+    pagewell.trim()  # Files close in the background.
     assert files_open_in(folder) == []
 
 
