@@ -1,7 +1,6 @@
 #include "heap/page_pool.h"
 
 #include "base/error.h"
-#include "base/finally.h"
 
 namespace pagewell {
 namespace {
@@ -13,8 +12,7 @@ constexpr std::uint64_t large_pages_left_for_others = 12;
 }  // namespace
 
 PagePool::PagePool(Driver& driver, Timelines& timelines, Journal& journal, Stats& stats)
-    : host{driver, stats},
-      driver_{&driver},
+    : driver_{&driver},
       capabilities_{driver.capabilities()},
       timelines_{&timelines},
       journal_{&journal},
@@ -117,7 +115,7 @@ void PagePool::make_room(Bytes size, Effort effort) {
 
 Bytes PagePool::room() const {
   Bytes device = capabilities_.overcommits ? driver_->memory().total : driver_->memory().free;
-  if (host.limit != 0_B) device = excess(device, capabilities_.large_page * large_pages_left_for_others);
+  if (host_limit != 0_B) device = excess(device, capabilities_.large_page * large_pages_left_for_others);
   if (budget_ != nullptr) device = std::min(device, budget_->room());
   return limit ? std::min(device, excess(*limit, held())) : device;
 }
@@ -136,7 +134,7 @@ void PagePool::shed(Bytes growth, Bytes ceiling, Effort effort) {
   // Without some tolerance, a loop at the ceiling would trade the two sizes back and forth for ever.
   const bool over_ceiling =
       effort != Effort::quiet && held() + growth > ceiling + capabilities_.large_page / 2 && stats_->idle_bytes > 0_B;
-  if (over_limit == 0_B && over_budget == 0_B && !over_ceiling && effort != Effort::desperate && host.limit == 0_B)
+  if (over_limit == 0_B && over_budget == 0_B && !over_ceiling && effort != Effort::desperate && host_limit == 0_B)
     return;
   const Bytes required = excess(growth, room());
   const Bytes wanted = std::max({required, over_limit, over_ceiling ? held() + growth - ceiling : 0_B});
@@ -184,18 +182,15 @@ void PagePool::create(Bytes size, std::size_t count, std::vector<Page*>& picked)
 
 void PagePool::create_on_host(Bytes size, std::size_t count, std::vector<Page*>& picked) {
   if (count == 0) return;
-  std::vector<PageHandle> handles;
-  const Finally keep{[&] {
-    attempt([&] {
-      for (const PageHandle handle : handles) picked.push_back(&adopt(handle, size, Tier::host));
-    });
-  }};
-  host.create(size, count, handles);
-}
-
-void PagePool::stock(PageHandle handle, Bytes size) {
-  adopt(handle, size, Tier::host);
-  stats_->host_held_bytes += size;
+  if (stats_->host_held_bytes + size * count > host_limit) {
+    throw Error{Code::out_of_memory, "that would pass the limit of ", host_limit,
+                " on host memory (PAGEWELL_SPILL_LIMIT)"};
+  }
+  // After a failure, those already made stay idle: they are slow to make.
+  for (; count != 0; --count) {
+    ++stats_->driver_calls;
+    picked.push_back(&adopt(driver_->create_on_host(size), size, Tier::host));
+  }
 }
 
 Page& PagePool::adopt(PageHandle handle, Bytes size, Tier tier) {
@@ -205,7 +200,11 @@ Page& PagePool::adopt(PageHandle handle, Bytes size, Tier tier) {
   page.tier = tier;
   page.claim = claim_;
   page.self = std::prev(pages_.end());
-  if (tier == Tier::device) count_held(size == capabilities_.small_page, size);
+  if (tier == Tier::device) {
+    count_held(size == capabilities_.small_page, size);
+  } else {
+    stats_->host_held_bytes += size;
+  }
   retire(page, {.timeline = &timelines_->whole_device(), .epoch = 0});
   return page;
 }
@@ -284,7 +283,7 @@ void PagePool::release_one(Page& page) {
   if (page.tier == Tier::device) {
     count_returned(page.size == capabilities_.small_page, page.size);
   } else {
-    host.count_returned(page.size);
+    stats_->host_held_bytes -= page.size;
   }
   pages_.erase(page.self);
 }

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "heap/budget.h"
-#include "heap/host_pages.h"
 #include "heap/journal.h"
 #include "heap/layout.h"
 
@@ -59,7 +58,7 @@ class PagePool {
   [[nodiscard]] std::vector<Range> mapped_ranges() const;
 
   /// Takes a host page that was made elsewhere.
-  void stock(PageHandle handle, Bytes size);
+  void stock(PageHandle handle, Bytes size) { adopt(handle, size, Tier::host); }
 
   /// Makes room for `size` of memory from elsewhere, within the limit, by releasing idle pages.
   void make_room(Bytes size, Effort effort);
@@ -96,7 +95,7 @@ class PagePool {
   }
 
   std::optional<Bytes> limit;
-  HostPages host;
+  Bytes host_limit{};  // Zero: the heap does not spill.
 
  private:
   struct IdleList {

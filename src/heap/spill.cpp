@@ -10,7 +10,7 @@ void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
   if (limit != 0_B && !state_->capabilities.host_pages) {
     throw Error{Code::unavailable, state_->driver->name(), " cannot use host memory as its own. Run without spill."};
   }
-  state_->pages.host.limit = limit;
+  state_->pages.host_limit = limit;
   state_->notify_of_spill = notify;
   state_->largest_block = state_->device_total + limit;
 }
@@ -21,7 +21,7 @@ bool Heap::stock_host_page() {
   std::unique_lock lock{heap.mutex};
   // Enough for a peak that passes what the heap may hold by a seventh.
   const Bytes wanted =
-      std::min(heap.pages.host.limit, (Bytes{heap.stats.held_bytes.all.current} + heap.pages.room()) / 7);
+      std::min(heap.pages.host_limit, (Bytes{heap.stats.held_bytes.all.current} + heap.pages.room()) / 7);
   const auto enough = [&] { return heap.stats.host_held_bytes + page > wanted; };
   if (enough()) return false;
   lock.unlock();
@@ -42,7 +42,7 @@ void Heap::release_host_pages() {
 }
 
 Span* HeapState::spill(const Request& request, Bytes size, std::string& cause) {
-  if (pages.host.limit == 0_B || request.pool != PoolId{} || memory_of(request.region) != Memory::paged) return nullptr;
+  if (pages.host_limit == 0_B || request.pool != PoolId{} || memory_of(request.region) != Memory::paged) return nullptr;
   Lane& lane = lane_for(request, true);
   try {
     Span* const block = place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());
