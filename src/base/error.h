@@ -60,4 +60,11 @@ bool attempt(const Step& step) noexcept {
   }
 }
 
+/// For giving something back to a driver, where a passing failure would otherwise leak it.
+template <class Step>
+bool attempt_twice(const Step& step) noexcept {
+  if (attempt(step)) return true;
+  return attempt(step);
+}
+
 }  // namespace pagewell

@@ -226,8 +226,7 @@ class AscendDriver final : public Driver {
     for (auto at = mappings_.lower_bound(range.start); at != mappings_.end() && *at < range.end();) {
       leftovers_.insert(mappings_.extract(at++));
     }
-    const auto remove = [&] { remove_leftovers(acl); };
-    if (!attempt(remove)) attempt(remove);
+    attempt_twice([&] { remove_leftovers(acl); });
   }
 
   void remove_leftovers(const Scope& acl) {

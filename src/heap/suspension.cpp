@@ -137,7 +137,7 @@ void Suspension::release_idle() noexcept {
     heap_->pages.release_idle();
     heap_->pages.release_idle(Tier::host);
   };
-  if (!attempt(release)) attempt(release);
+  attempt_twice(release);
   heap_->pages.forget_peaks();
 }
 

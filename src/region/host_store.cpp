@@ -156,8 +156,7 @@ class HostStore final : public Store {
     const auto chore = [heap = heap_, buffer = mirror.buffer, pinned, memory] {
       const auto unpin = [&] { heap->driver().copier().unpin(pinned); };
       const auto unpin_or_leak = [&] {
-        // NOLINTNEXTLINE(misc-redundant-expression): the second is a retry.
-        if (!attempt(unpin) && !attempt(unpin)) buffer->leak();
+        if (!attempt_twice(unpin)) buffer->leak();
       };
       if (pinned.size != 0_B && !heap->between_captures(unpin_or_leak)) return false;
       if (memory.size != 0_B && !buffer->leaked()) attempt([&] { decommit_host(memory); });

@@ -23,8 +23,7 @@ class Staging {
   ~Staging() {
     attempt([this] { copier_->finish(); });
     const auto unpin = [this] { copier_->unpin(pinned_); };
-    // NOLINTNEXTLINE(misc-redundant-expression): the second is a retry.
-    if (pinned_.size != 0_B && !attempt(unpin) && !attempt(unpin)) buffer_.leak();
+    if (pinned_.size != 0_B && !attempt_twice(unpin)) buffer_.leak();
   }
 
   [[nodiscard]] Range of(std::size_t worker, Bytes size) const { return buffer_.part(page_ * worker, size); }
