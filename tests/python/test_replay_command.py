@@ -1,13 +1,11 @@
 """`pagewell replay` as users meet it: its output, its plot, and what it says to bad input."""
 
-import contextlib
 import copy
 import gzip
 import io
 import json
 import os
 import pickle
-import pty
 import re
 import signal
 import subprocess
@@ -17,6 +15,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+from children import PATIENCE, Terminal, child, eventually, state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,20 +129,14 @@ def test_progress_reaches_a_log(replay, monkeypatch):
 
 
 def test_a_terminal_shows_a_bar_and_ctrl_c_stops_it():
-    ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "pagewell", "replay", "/dev/stdin"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as child:
-        os.close(theirs)
-        shown = b""
-        while b"Reading" not in shown:
-            shown += os.read(ours, 4096)
-        child.send_signal(signal.SIGINT)
-        with contextlib.suppress(OSError):  # The child has closed the terminal.
-            while more := os.read(ours, 4096):
-                shown += more
-    os.close(ours)
-    assert child.returncode in (1, 130)  # By typer's version.
-    assert b"Traceback" not in shown
+    options = {"stdin": subprocess.PIPE, "env": os.environ | {"TERM": "xterm"}}
+    with Terminal() as terminal, child(command, stderr=terminal.device, **options) as process:
+        eventually(lambda: b"Reading" in terminal.shown and state(process.pid) == "S")
+        process.send_signal(signal.SIGINT)
+        process.wait(PATIENCE)
+    assert process.returncode in (1, 130)  # By typer's version.
+    assert b"Traceback" not in terminal.shown
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a", b"\x89PNG")])

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import select
 import signal
 import subprocess
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from children import PATIENCE, Terminal, child, eventually, state
 
 RUN = [sys.executable, "-m", "pagewell", "run"]
 
@@ -27,30 +27,21 @@ while (number := signal.sigwait(signals)) != signal.SIGRTMAX:
 
 
 def run(*arguments, **options):
-    return subprocess.run([*RUN, *map(str, arguments)], capture_output=True, text=True, timeout=60, **options)
+    return subprocess.run([*RUN, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
-def state(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except OSError:
-        return "Z"
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def is_pending(number, pid):
+    mask = Path(f"/proc/{pid}/status").read_text().partition("ShdPnd:")[2].split()[0]
+    return bool(int(mask, 16) >> (number - 1) & 1)
 
 
 def family(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return [int(number) for number in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 @pytest.fixture
 def listener(tmp_path):
-    with subprocess.Popen(
+    with child(
         [*RUN, "--", sys.executable, "-c", LISTENER],
         stdout=subprocess.PIPE,
         text=True,
@@ -58,7 +49,7 @@ def listener(tmp_path):
         env=os.environ | {"TMPDIR": str(tmp_path)},
     ) as process:
         process.command_pid = int(process.stdout.readline().split()[1])
-        wait_for(lambda: len(family(process.pid)) == 2)
+        eventually(lambda: len(family(process.pid)) == 2)
         yield process
         process.kill()
 
@@ -155,7 +146,9 @@ def test_command_inherits_what_it_would_alone():
     probe = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; cat"
     script = f"""trap '' HUP; exec 7</dev/null; exec "$@" sh -c "{probe}" """
     alone, under = (
-        subprocess.run(["sh", "-c", script, "sh", *launcher], input=b"typed", capture_output=True, timeout=60).stdout
+        subprocess.run(
+            ["sh", "-c", script, "sh", *launcher], input=b"typed", capture_output=True, timeout=PATIENCE
+        ).stdout
         for launcher in ([], [*RUN, "--"])
     )
     assert under == alone and alone.endswith(b"7\ntyped")
@@ -163,86 +156,83 @@ def test_command_inherits_what_it_would_alone():
 
 def test_closing_a_descriptor_is_seen_while_the_command_runs():
     command = [*RUN, "--", "sh", "-c", "exec >&-; read line; exit 4"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert select.select([process.stdout], [], [], 20)[0] and process.stdout.read() == b""
+    with child(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert select.select([process.stdout], [], [], PATIENCE)[0] and process.stdout.read() == b""
         assert process.poll() is None
     assert process.returncode == 4
 
 
 def test_closed_standard_streams_keep_the_status(tmp_path):
     command = [*RUN, "--report", "r.json", "--", "sh", "-c", "exit 4"]
-    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command], cwd=tmp_path, timeout=60).returncode == 4
+    assert (
+        subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command], cwd=tmp_path, timeout=PATIENCE).returncode
+        == 4
+    )
     assert json.loads((tmp_path / "r.json").read_text())["failures"] == []
 
 
 def test_each_signal_arrives_once_whether_sent_to_run_or_to_its_group(listener):
+    everyone = [listener.pid, *family(listener.pid)]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         for send in (os.killpg, os.kill):
             send(listener.pid, number)
             assert listener.stdout.readline() == f"got {number.name}\n"
-            time.sleep(0.05)  # Two pending signals of one kind would merge.
+            # Two pending signals of one kind would merge.
+            eventually(lambda number=number: not any(is_pending(number, pid) for pid in everyone))
     listener.send_signal(signal.SIGRTMAX)
     assert listener.stdout.read() == ""
-    assert listener.wait(20) == 0
+    assert listener.wait(PATIENCE) == 0
 
 
 def test_killing_run_leaves_no_process(listener):
     children = family(listener.pid)
     listener.kill()
-    wait_for(lambda: all(state(pid) == "Z" for pid in children))
+    eventually(lambda: all(state(pid) == "Z" for pid in children))
 
 
 def test_stopping_and_continuing_the_command_alone(listener):
     os.kill(listener.command_pid, signal.SIGSTOP)
-    wait_for(lambda: state(listener.command_pid) == "T")
+    eventually(lambda: state(listener.command_pid) == "T")
     time.sleep(0.1)
     os.kill(listener.command_pid, signal.SIGCONT)
     listener.send_signal(signal.SIGRTMAX)
-    assert listener.wait(20) == 0
+    assert listener.wait(PATIENCE) == 0
 
 
 def test_ctrl_c_and_ctrl_z_in_an_interactive_shell(tmp_path):
     (tmp_path / "listen.py").write_text(LISTENER)
-    terminal, device = pty.openpty()
-    shell = subprocess.Popen(
-        ["setsid", "--ctty", "bash", "--norc", "-i"],
-        stdin=device,
-        stdout=device,
-        stderr=device,
-        cwd=tmp_path,
-        env=os.environ | {"HISTFILE": ""},
-    )
-    screen = bytearray()
+    with Terminal() as terminal:
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal.device)
+        environment = os.environ | {"HISTFILE": ""}
+        with child(["setsid", "--ctty", "bash", "--norc", "-i"], cwd=tmp_path, env=environment, **streams) as shell:
+            try:
+                interrupt_stop_and_continue(terminal, shell)
+            finally:
+                with contextlib.suppress(OSError):
+                    for pid in family(shell.pid):
+                        os.kill(pid, signal.SIGKILL)
+                shell.kill()
+    assert terminal.shown.count(b"got ") == 1
 
+
+def interrupt_stop_and_continue(terminal, shell):
     def type_and_expect(keys, text):
-        start = len(screen)
-        os.write(terminal, keys.encode())
-        while text.encode() not in screen[start:]:
-            assert select.select([terminal], [], [], 20)[0], screen
-            screen.extend(os.read(terminal, 4096))
+        start = len(terminal.shown)
+        terminal.type(keys)
+        eventually(lambda: text.encode() in terminal.shown[start:])
 
-    try:
-        type_and_expect(f"{subprocess.list2cmdline([*RUN, '--', sys.executable])} listen.py\n", "ready")
-        (wrapper,) = family(shell.pid)
-        wait_for(lambda: len(family(wrapper)) == 2)
-        command = family(wrapper)[0]
-        type_and_expect("\x03", "got SIGINT")
-        type_and_expect("\x1a", "Stopped")
-        assert state(command) == state(wrapper) == "T"
-        time.sleep(0.3)  # Past the time-out of the wrapper's wait.
-        type_and_expect("fg\n", "listen.py")
-        wait_for(lambda: "T" not in (state(command), state(wrapper)))
-        os.kill(wrapper, signal.SIGRTMAX)
-        type_and_expect("echo status $?\n", "status 0")
-        assert screen.count(b"got ") == 1
-    finally:
-        with contextlib.suppress(OSError):
-            for pid in family(shell.pid):
-                os.kill(pid, signal.SIGKILL)
-        shell.kill()
-        shell.wait()
-        os.close(terminal)
-        os.close(device)
+    type_and_expect(f"{subprocess.list2cmdline([*RUN, '--', sys.executable])} listen.py\n", "ready")
+    (wrapper,) = family(shell.pid)
+    eventually(lambda: len(family(wrapper)) == 2)
+    command = family(wrapper)[0]
+    type_and_expect("\x03", "got SIGINT")
+    type_and_expect("\x1a", "Stopped")
+    eventually(lambda: state(command) == state(wrapper) == "T")
+    time.sleep(0.3)  # Past the time-out of the wrapper's wait.
+    type_and_expect("fg\n", "listen.py")
+    eventually(lambda: "T" not in (state(command), state(wrapper)))
+    os.kill(wrapper, signal.SIGRTMAX)
+    type_and_expect("echo status $?\n", "status 0")
 
 
 def test_existing_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from unittest import mock
 
 import pynvml
 import pytest
+from children import PATIENCE, Terminal, child, eventually
 from prometheus_client.parser import text_string_to_metric_families
 
 from pagewell import _device_nvml, _ledger
@@ -41,25 +41,26 @@ sys.stdin.read()
 @pytest.fixture(scope="module")
 def holder(tmp_path_factory):
     with mock.patch.dict(os.environ, PAGEWELL_STATE_DIR=str(tmp_path_factory.mktemp("state"))):
-        with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        with child([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             assert process.stdout.readline() == b"\n"
             yield process.pid
         assert process.returncode == 0
 
 
 def start(*arguments, **options):
-    def take_interrupts():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([sys.executable, "-m", "pagewell", *arguments], preexec_fn=take_interrupts, **options)  # noqa: PLW1509
+    return child([sys.executable, "-m", "pagewell", *arguments], **options)
+
+
+def run(*arguments, **options):
+    command = [sys.executable, "-m", "pagewell", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
 def output(*arguments):
-    process = start(*arguments)
-    text, errors = process.communicate(timeout=120)
-    assert (process.returncode, errors) == (0, "")
-    return text
+    result = run(*arguments)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
 
 
 def test_json_has_every_process_and_region(holder):
@@ -83,15 +84,12 @@ def test_in_a_pipe_it_prints_once_and_tags_stay_text(holder):
 
 @pytest.mark.parametrize(("height", "last"), [("200", b"asleep"), ("4", b"more lines")])
 def test_in_a_terminal_it_refreshes_until_interrupted_and_says_what_does_not_fit(holder, height, last):
-    ours, theirs = pty.openpty()
-    with start("top", stdout=theirs, env=os.environ | {"TERM": "xterm", "LINES": height}) as process:
-        os.close(theirs)
-        shown = b""
-        while shown.count(last) < 3:
-            shown += os.read(ours, 65536)
+    environment = os.environ | {"TERM": "xterm", "LINES": height}
+    with Terminal() as terminal, start("top", stdout=terminal.device, env=environment) as process:
+        eventually(lambda: terminal.shown.count(last) >= 3)
         process.send_signal(signal.SIGINT)
-        assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
-    os.close(ours)
+        assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
+    assert b"\x1b[?1049l" in terminal.shown  # The shell has its screen back.
 
 
 def samples(text):
@@ -101,15 +99,13 @@ def samples(text):
 
 def test_metrics_are_printed_or_served_on_loopback(holder):
     with start("metrics", "--port", "0") as server:
-        try:
-            address = server.stdout.readline().split()[-1]
-            assert address.startswith("http://127.0.0.1:")
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=120) as reply:
-                served = reply.read().decode()
-            second = start("metrics", "--port", address.split(":")[2].split("/")[0])
-            assert "Give --port another" in second.communicate(timeout=120)[1] and second.returncode == 1
-        finally:
-            server.send_signal(signal.SIGINT)
+        address = server.stdout.readline().split()[-1]
+        assert address.startswith("http://127.0.0.1:")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=PATIENCE) as reply:
+            served = reply.read().decode()
+        second = run("metrics", "--port", address.split(":")[2].split("/")[0])
+        assert "Give --port another" in second.stderr and second.returncode == 1
+        server.send_signal(signal.SIGINT)
     assert server.returncode == 0
     for found in (samples(served), samples(output("metrics"))):
         assert found["pagewell_process_budget_bytes", None] == 64 * MiB
@@ -123,9 +119,9 @@ def test_metrics_are_printed_or_served_on_loopback(holder):
 )
 def test_an_unreadable_ledger_is_explained(tmp_path, command, contents, words):
     (tmp_path / "ledger-GPU-1").write_bytes(contents)
-    process = start(command, env=os.environ | {"PAGEWELL_STATE_DIR": str(tmp_path)})
-    errors = process.communicate(timeout=120)[1]
-    assert process.returncode == 1 and words in errors and "ledger-GPU-1" in errors and "Traceback" not in errors
+    result = run(command, env=os.environ | {"PAGEWELL_STATE_DIR": str(tmp_path)})
+    errors = result.stderr
+    assert result.returncode == 1 and words in errors and "ledger-GPU-1" in errors and "Traceback" not in errors
 
 
 def test_looking_creates_nothing(tmp_path, monkeypatch):
