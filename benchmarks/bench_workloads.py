@@ -1,11 +1,12 @@
 """Memory, speed and results of the programs in models.py, on each allocator."""
 
+import contextlib
 import importlib
 import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from allocators import GiB, MiB
 from bench_fixed_loop import COUNTERS
 from report import Report
+from turns import Turns, ratio_of_totals
 
 import pagewell
 
@@ -25,7 +27,7 @@ CASES = ("pagewell", "native", "capped", "spill", "expandable", "deep-spill")
 UNTARGETED = ("expandable", "deep-spill")  # Once is enough for these.
 SHARE_OF_LIVE = {"capped": 1.02, "spill": 0.9, "deep-spill": 0.75}
 
-# What a process takes of the device at 12 steps, generously, for deciding which untimed runs may overlap.
+# What a process takes of the device at 12 steps, generously, for deciding which runs fit side by side.
 DEVICE_GIB = {
     "sft": {"native": 64, "pagewell": 44},
     "moe": {"native": 40, "pagewell": 29},
@@ -40,19 +42,32 @@ def import_models() -> None:
         importlib.import_module(f"transformers.models.{name}")
 
 
-def measure(workload: str, allocator: str, steps: int, *options: str, budget: int | None = None) -> Run:
+def measure(
+    workload: str,
+    case: str,
+    steps: int,
+    *options: str,
+    live: int = 0,
+    turn: Callable[[int], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> Run:
     """Runs the program through its own `main`, reading the clock and the counters around each step."""
     seen = []
 
     def watched() -> Iterator[float]:
-        start = time.perf_counter()
-        for result in getattr(models, workload)():
-            seen.append({"result": result, "seconds": time.perf_counter() - start, **allocators.heap_stats()})
+        results = None
+        for step in range(steps):
+            with turn(step):
+                start = time.perf_counter()
+                results = results or getattr(models, workload)()
+                result = next(results)
+                seen.append({"result": result, "seconds": time.perf_counter() - start, **allocators.heap_stats()})
             yield result
-            start = time.perf_counter()
 
-    if budget:
-        pagewell.install("cuda", budget=budget, spill=True)
+    allocator = "pagewell" if case in SHARE_OF_LIVE else case
+    if case == "capped":
+        options += (f"--cap={SHARE_OF_LIVE[case] * live / GiB}",)
+    elif case in SHARE_OF_LIVE:
+        pagewell.install("cuda", budget=int(SHARE_OF_LIVE[case] * live), spill=True)
     allocators.use(allocator)
     models.main(watched, argv=["watched", f"--steps={steps}", *options])
     if len(seen) < steps:
@@ -81,25 +96,35 @@ def describe(run: Run) -> str:
     return f"{text}; a step: {counters(run)}" if run["steps"][0]["driver_calls"] else text
 
 
-def timed_section(report: Report, workloads: list[str], chosen: list[str], steps: int, repeats: int) -> None:
-    order = [case for case in CASES if case in chosen]
+def timed_section(
+    report: Report, workloads: list[str], chosen: list[str], steps: int, repeats: int, device_bytes: int
+) -> None:
     for workload in workloads:
+        groups = [[case] for case in CASES if case in chosen]
+        if groups[:2] == [["pagewell"], ["native"]] and sum(DEVICE_GIB[workload].values()) <= device_bytes / GiB:
+            groups[:2] = [["pagewell", "native"]]
         runs: dict[str, list[Run]] = defaultdict(list)
         for repeat in range(repeats):
-            for case in order[::-1] if repeat % 2 else order:
-                if (repeat and case in UNTARGETED) or (case in SHARE_OF_LIVE and not runs.get("pagewell")):
+            for group in groups[::-1] if repeat % 2 else groups:
+                if (repeat and group[0] in UNTARGETED) or (group[0] in SHARE_OF_LIVE and not runs.get("pagewell")):
                     continue
-                function = partial(measure, workload, "pagewell" if case in SHARE_OF_LIVE else case, steps)
-                if case in SHARE_OF_LIVE:
-                    limit = int(SHARE_OF_LIVE[case] * runs["pagewell"][0]["live"])
-                    function = (
-                        partial(function, f"--cap={limit / GiB}")
-                        if case == "capped"
-                        else partial(function, budget=limit)
-                    )
-                if run := report.case(f"{workload} {case}", forking.run(function, timeout=60 + 5 * steps), describe):
+                live = runs["pagewell"][0]["live"] if runs.get("pagewell") else 0
+                for case, run in run_in_turns(report, workload, group, steps, live).items():
                     runs[case].append(run)
-        judge(report, workload, runs)
+        judge(report, workload, runs, paired=len(groups[0]) > 1)
+
+
+def run_in_turns(report: Report, workload: str, cases: list[str], steps: int, live: int) -> dict[str, Run]:
+    """Gives the runs of all the cases, or of none."""
+    timeout = 60 + 5 * steps * len(cases)
+    turns = Turns(len(cases), timeout)
+    jobs = {}
+    for player, case in enumerate(cases):
+        function = partial(measure, workload, case, steps, live=live, turn=partial(turns.take, player))
+        jobs[case] = forking.Job(function, timeout)
+    outcomes = dict(forking.run_all(jobs, len(jobs)))
+    runs = {case: report.case(f"{workload} {case}", outcomes[case], describe) for case in cases}
+    return runs if all(runs.values()) else {}
 
 
 def step_seconds(runs: list[Run]) -> float:
@@ -108,7 +133,11 @@ def step_seconds(runs: list[Run]) -> float:
     return statistics.mean(min(step["seconds"] for step in repeats) for repeats in by_step)
 
 
-def judge(report: Report, workload: str, runs: dict[str, list[Run]]) -> None:
+def every_step(runs: list[Run]) -> list[float]:
+    return [step["seconds"] for run in runs for step in run["steps"][1:]]
+
+
+def judge(report: Report, workload: str, runs: dict[str, list[Run]], *, paired: bool) -> None:
     seconds = {case: step_seconds(found) for case, found in runs.items()}
     worst = {case: max(found, key=lambda run: run["held"] / run["live"]) for case, found in runs.items()}
     for case, run in worst.items():
@@ -121,7 +150,11 @@ def judge(report: Report, workload: str, runs: dict[str, list[Run]]) -> None:
     report.target(
         f"{workload} held", "<= 1.02 x live + 128 MiB", f"{over:.0f} MiB over, of {allowed:.0f}", over <= allowed
     )
-    if "native" in runs:
+    if paired:
+        ratio, error = ratio_of_totals(every_step(runs["pagewell"]), every_step(runs["native"]))
+        figure = f"{ratio:.3f} x, taking turns, with a standard error of {error:.3f}"
+        report.target(f"{workload} step time", "<= 1.02 x native", figure, ratio <= 1.02)
+    elif "native" in runs:
         ratio = seconds["pagewell"] / seconds["native"]
         report.target(f"{workload} step time", "<= 1.02 x native", f"{ratio:.3f} x", ratio <= 1.02)
     if "capped" in runs:
@@ -143,8 +176,8 @@ def deterministic_section(report: Report, workloads: list[str], steps: int, devi
             allocator = "native" if case == "native" else "pagewell"
             if case == "spill" and workload not in native:
                 continue
-            budget = int(SHARE_OF_LIVE[case] * native[workload]["live"]) if case == "spill" else None
-            function = partial(measure, workload, allocator, steps, "--deterministic", budget=budget)
+            live = native[workload]["live"] if case == "spill" else 0
+            function = partial(measure, workload, case, steps, "--deterministic", live=live)
             jobs[workload, case] = forking.Job(function, 60 + 15 * steps, weight=DEVICE_GIB[workload][allocator])
         outcomes = dict(forking.run_all(jobs, device_bytes / GiB if steps <= 12 else 0))
         for workload, case in jobs:
@@ -155,4 +188,5 @@ def deterministic_section(report: Report, workloads: list[str], steps: int, devi
             elif run and workload in native:
                 pairs = zip(run["steps"], native[workload]["steps"], strict=True)
                 same = sum(ours["result"] == theirs["result"] for ours, theirs in pairs)
-                report.target(name, "identical to native", f"{same} of {steps} steps", same == steps)
+                spilled = f", {run['spilled'] / GiB:.2f} GiB spilled" if case == "spill" else ""
+                report.target(name, "identical to native", f"{same} of {steps} steps{spilled}", same == steps)

@@ -69,8 +69,8 @@ def main(argv: list[str] | None = None) -> int:
     sections: dict[str, Callable[[], None]] = {
         "latency": partial(bench_latency.section, report, uncapped, args.repeats),
         "fixed": partial(bench_fixed_loop.section, report),
-        "workloads": partial(
-            bench_workloads.timed_section, report, args.workloads, args.allocators, args.steps, args.repeats
+        "workloads": lambda: bench_workloads.timed_section(
+            report, args.workloads, args.allocators, args.steps, args.repeats, gpu["bytes"]
         ),
         "deterministic": lambda: bench_workloads.deterministic_section(
             report, args.workloads, args.deterministic_steps, gpu["bytes"]
