@@ -44,7 +44,7 @@ class _Child:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.folder = tempfile.TemporaryDirectory(prefix="pagewell-")
+        self.folder = tempfile.TemporaryDirectory(prefix="pagewell-", ignore_cleanup_errors=True)
         self.log = Path(self.folder.name, ".log")
         self.answer = Path(self.folder.name, ".answer")
         self.log.touch()
