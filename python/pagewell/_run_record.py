@@ -15,7 +15,7 @@ from typing import NoReturn
 from pagewell import _core
 
 _SAMPLE_SECONDS = 0.1
-_LAST_SAMPLE_SECONDS = 2.0
+_LAST_SAMPLE_SECONDS = 20.0  # Only a heap that is stuck takes so long, however busy the machine.
 
 Figures = dict[str, dict[str, int]]  # By device.
 

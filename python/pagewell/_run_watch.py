@@ -35,7 +35,7 @@ class Family:
     """A process and its descendants. One that has been seen stays a member after its parent ends."""
 
     def __init__(self, root: int) -> None:
-        self._members = {root}
+        self._members = [root]  # Each comes after its parent.
         self._seen = {root}
         self._settled: set[int] = set()  # Not read again: the maps of a process on a GPU are long.
 
@@ -43,7 +43,7 @@ class Family:
         """The members newly found with PyTorch loaded and pagewell not."""
         self._refresh()
         escaped = []
-        for pid in self._members - self._settled:
+        for pid in set(self._members) - self._settled:
             maps = _read(pid, "maps")
             if _lacks_heap(maps):
                 if _lacks_heap(_read(pid, "maps")):  # The first reading is cut short if the process ends during it.
@@ -54,6 +54,7 @@ class Family:
         return escaped
 
     def terminate(self) -> None:
+        """Parents go first: one that saw its child end would carry on with its next step."""
         self._refresh()
         for pid in self._members:
             with contextlib.suppress(OSError):
@@ -63,7 +64,7 @@ class Family:
         alive = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         parents = {pid: _parent(pid) for pid in alive - self._seen}
         self._seen = alive
-        self._members &= alive
+        self._members = [pid for pid in self._members if pid in alive]
         self._settled &= alive
-        while born := {pid for pid, parent in parents.items() if parent in self._members} - self._members:
-            self._members |= born
+        while born := {pid for pid, parent in parents.items() if parent in self._members} - set(self._members):
+            self._members += born

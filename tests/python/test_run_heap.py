@@ -10,22 +10,31 @@ import sysconfig
 import venv
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import pagewell
+from pagewell import _run_watch
 
 MIB = 2**20
 BOOT = Path(pagewell.__file__).with_name("_boot")
 
 # Each process makes one tensor of a size that names it. Any GPU is hidden, so that forks work.
 PRELUDE = """
-import os, signal, subprocess, sys, time
+import os, pathlib, signal, subprocess, sys, time
 import multiprocessing as mp
 
 def use(mib):
     import torch
     torch.empty(mib * 2**20, dtype=torch.uint8, device="cpu")
+
+def use_and_die(mib, number=signal.SIGKILL):
+    use(mib)
+    folder, sample = pathlib.Path(os.environ["PAGEWELL_RUN_FOLDERS"]), f'"peak_live_bytes": {mib * 2**20}'
+    while not any(sample in path.read_text() for path in folder.glob(f"{os.getpid()}-*.json")):
+        time.sleep(0.01)
+    os.kill(os.getpid(), number)
 """
 
 
@@ -61,11 +70,6 @@ def peaks(report):
 
 def test_children_of_every_kind_are_reported_largest_first(run):
     program = """
-def use_and_die(mib):
-    use(mib)
-    time.sleep(1)
-    os.kill(os.getpid(), signal.SIGKILL)
-
 if __name__ == "__main__":
     use(40)
     import torch
@@ -123,8 +127,17 @@ def test_failure_outlives_a_launcher_that_hides_it(run, bare_python):
 
 
 def test_failure_ends_a_launcher_that_would_wait_for_ever(run, bare_python):
-    result, report = run("sh", "-c", '"$0" -c "import torch"; sleep 1000; echo late', bare_python[0])
+    result, report = run("sh", "-c", 'sleep 1000 & "$0" -c "import torch"; wait; echo late', bare_python[0])
     assert (result.returncode, result.stdout, len(report["failures"])) == (125, "", 1)
+
+
+def test_parents_are_ended_before_their_children(monkeypatch):
+    parents, ended = {7: 1, 5: 7, 6: 1, 3: 5, 2: 3}, []  # The pids have wrapped round.
+    monkeypatch.setattr(_run_watch, "_parent", parents.get)
+    listing = SimpleNamespace(listdir=lambda _: map(str, parents), kill=lambda pid, _: ended.append(pid))
+    monkeypatch.setattr(_run_watch, "os", listing)
+    _run_watch.Family(7).terminate()
+    assert ended == [7, 5, 3, 2]
 
 
 def test_another_environment_is_left_alone_unless_it_imports_torch(run, bare_python):
@@ -137,7 +150,7 @@ def test_the_pth_file_reaches_pythons_that_lose_pythonpath(run, bare_python, lau
     python, site_packages = bare_python
     shutil.copy(BOOT / "pagewell_run.pth", site_packages)
     (tmp_path / "src").mkdir()
-    (tmp_path / "src/sitecustomize.py").write_text("print('theirs')")
+    (tmp_path / "src/sitecustomize.py").write_text("print('theirs', flush=True)")
     result, report = run("sh", "-c", f"{launch} -c 'import torch'", python)
     assert "cannot import pagewell" in report["failures"][0]  # The hook ran.
     assert result.stdout == ("theirs\n" if "src" in launch else "")
@@ -146,10 +159,10 @@ def test_the_pth_file_reaches_pythons_that_lose_pythonpath(run, bare_python, lau
 @pytest.mark.parametrize("launch", ['"$0" -S', 'env -i "$0"'])
 def test_a_process_beyond_the_hook_is_stopped(run, launch):
     folders = [sysconfig.get_path("purelib"), str(Path(find_spec("torch").origin).parents[1])]
-    program = f"sys.path += {folders}\nimport torch\ntime.sleep(60)\nprint('ran without the heap')"
+    program = f"sys.path += {folders}\nimport torch\ntime.sleep(300)\nprint('ran without the heap')"
     result, report = run("sh", "-c", f"{launch} program.py; exit 0", sys.executable, program=program)
     assert (result.returncode, result.stdout) == (125, "")
-    assert "loaded PyTorch without the heap" in result.stderr and len(report["failures"]) == 1
+    assert "loaded PyTorch without the heap" in result.stderr and "was stopped" in report["failures"][0]
 
 
 def test_a_tool_that_reads_pytorchs_library_is_left_alone(run):
@@ -170,7 +183,7 @@ torch._C._cuda_init = lambda: None  # As if the program had shown the GPU again.
 torch.cuda._queued_calls[:] = [call for call in torch.cuda._queued_calls if "sitecustomize" in call[0].__module__]
 pagewell._api._installed.add("cuda")
 torch.cuda.init()
-print("fine with the heap")
+print("fine with the heap", flush=True)
 pagewell._api._installed.remove("cuda")
 torch.cuda._initialized = False
 torch.cuda.init()
@@ -188,6 +201,6 @@ def test_nested_runs_both_hear_of_a_failure(run, bare_python):
 
 
 def test_a_process_that_dies_of_a_signal_keeps_its_last_sample(run):
-    program = "use(9)\ntime.sleep(1)\nos.kill(os.getpid(), signal.SIGTERM)"
+    program = "use_and_die(9, signal.SIGTERM)"
     result, report = run(sys.executable, "program.py", program=program)
     assert (result.returncode, peaks(report), report["complete"]) == (-signal.SIGTERM, [9], False)
