@@ -2,7 +2,7 @@
 
 A test runs twice, on PyTorch's own allocator (`native`) and on `pagewell`, so a failure of both blames the test.
 `-k "not native"` halves the work. A test may take `allocator` and its own parameters as arguments, but no fixture. Its
-working folder is empty and its own. Test modules must not use CUDA on import.
+working folder and its state folder are empty and its own. Test modules must not use CUDA on import.
 """
 
 import importlib
@@ -17,8 +17,9 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-sys.path.append(str(HERE.parents[1] / "benchmarks"))
+sys.path += [str(HERE.parents[1] / "benchmarks"), str(HERE.parent / "python")]
 pytest.register_assert_rewrite("gpu_support", "snapshot_checks")
+pytest.register_assert_rewrite(*(path.stem for path in HERE.parent.glob("python/*_cases.py")))
 
 import allocators  # noqa: E402
 import forking  # noqa: E402

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import forking
 import torch
@@ -69,11 +68,6 @@ def churn(value):
     """Empties the cache, then returns tensors of many sizes, which take whatever memory was wrongly left free."""
     torch.cuda.empty_cache()
     return [filled(size, value) for size in (512, 4096, MiB, 3 * MiB, 16 * MiB, 80 * MiB) for _ in range(3)]
-
-
-def in_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
 
 
 def in_children(functions, timeout):

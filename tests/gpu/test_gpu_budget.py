@@ -2,24 +2,18 @@
 
 import json
 import os
-import sys
-from pathlib import Path
 
+import budget_cases
 import pytest
 import torch
 from allocators import GiB, MiB
+from budget_cases import Stage, stages
 from gpu_support import block, command
+from watching import eventually
 
 from pagewell import _core, _device_nvml, gpu_memory
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-pytest.register_assert_rewrite("budget_cases")
-import budget_cases  # noqa: E402
-from budget_cases import Stage, eventually, stages  # noqa: E402
-
 PAGE = 32 * MiB
-
-budget_cases.PATIENCE = 20
 
 
 def see_one_gpu():

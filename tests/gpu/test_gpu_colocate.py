@@ -1,13 +1,8 @@
 """examples/colocate.py with a smaller model."""
 
 import importlib
-import sys
-from pathlib import Path
 
 import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-pytest.register_assert_rewrite("colocate_cases")
 
 
 @pytest.mark.bare

@@ -5,8 +5,9 @@ import gc
 
 import pytest
 import torch
+from actors import in_thread
 from allocators import MiB, heap_stats
-from gpu_support import all_hold, churn, filled, holds, in_pool, in_thread, occupy, segments_of, stat
+from gpu_support import all_hold, churn, filled, holds, in_pool, occupy, segments_of, stat
 from snapshot_checks import check_segments
 from torch import nn
 

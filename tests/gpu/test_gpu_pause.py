@@ -1,20 +1,16 @@
 """Regions on a GPU: the cases that hold on any device, then streams, graphs and the device's own memory."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from allocators import GiB, MiB
 from gpu_support import block, cap, churn, filled, holds, occupy
+from pause_cases import CASES, backup_folder, intact, noise, tag
 from snapshot_checks import rewind
+from watching import descriptors, resident
 
 import pagewell
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-pytest.register_assert_rewrite("pause_cases")
-from pause_cases import CASES, backup_folder, descriptors, intact, noise, resident, tag  # noqa: E402
 
 pytestmark = pytest.mark.pagewell_only
 

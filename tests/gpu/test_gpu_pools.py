@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from actors import in_thread
 from allocators import MiB
-from gpu_support import all_hold, block, cap, churn, filled, holds, in_pool, in_thread, libcuda, segments_of
+from gpu_support import all_hold, block, cap, churn, filled, holds, in_pool, libcuda, segments_of
 from snapshot_checks import rewind
 
 

@@ -1,7 +1,6 @@
 """Memory between processes: `publish` and `attach`, torch.multiprocessing, and the transfer allocators."""
 
 import ctypes
-import os
 import pickle
 import sys
 from functools import partial
@@ -9,24 +8,17 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
+import share_cases
 import torch
+from actors import Actor, pid_namespaces_work
 from allocators import GiB, MiB
 from gpu_support import churn, command, filled, holds, in_pool, libcuda, occupy
+from watching import descriptors, eventually
 
 import pagewell
 from pagewell.allocator import MemoryBackend, NVLinkAllocator
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-pytest.register_assert_rewrite("share_cases")
-
-import share_cases  # noqa: E402
-from actors import Actor, descriptors, eventually, pid_namespaces_work  # noqa: E402
-
 SIZES = (512, MiB, 3 * MiB, 100 * MiB)
-
-
-def own_state_folder():
-    os.environ["PAGEWELL_STATE_DIR"] = str(Path("state").resolve())
 
 
 def dumps(value):
@@ -42,7 +34,6 @@ def collected():
 @pytest.mark.bare
 @pytest.mark.parametrize("case", share_cases.CASES)
 def test_on_the_gpu(case):
-    own_state_folder()
     case("cuda")
 
 
@@ -52,7 +43,6 @@ def test_on_the_gpu(case):
     "case", [share_cases.the_publisher_is_killed_at_any_step, share_cases.the_receiver_is_killed_at_any_step]
 )
 def test_a_process_is_killed(case, steps):
-    own_state_folder()
     case("cuda", steps)
 
 
@@ -60,7 +50,6 @@ def test_a_process_is_killed(case, steps):
 def test_separate_pid_namespaces():
     if not pid_namespaces_work():
         pytest.skip("`unshare` is not permitted")
-    own_state_folder()
     share_cases.processes_in_separate_pid_namespaces("cuda")
 
 
@@ -99,7 +88,6 @@ def test_attaching_follows_the_publishers_work_and_dropping_follows_the_receiver
         assert holds(copy, 1)
         yield
 
-    own_state_folder()
     sender, reader = Actor(send, "cuda"), Actor(receive)
     for actor in (sender, reader, sender, reader, sender, reader, sender, reader):
         actor()
@@ -145,7 +133,6 @@ def test_reduced_tensors_sent_as_bytes(sender_heap, memory, receiver_heap):
         del tensors, view
         yield
 
-    own_state_folder()
     sender, reader = Actor(send, sender_heap), Actor(receive, receiver_heap)
     reader()
     reader(sender())
@@ -180,7 +167,6 @@ def test_a_queue_of_tensors_leaves_nothing_behind():
             eventually(lambda before=before: descriptors() <= before)
             yield
 
-    own_state_folder()
     sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
     for _ in range(4):
         reader.start()
@@ -200,7 +186,6 @@ def test_handles_that_cannot_be_opened_say_why():
             pickle.loads(data)
         yield
 
-    own_state_folder()
     sender = Actor(send, "cuda")
     native, lost = Actor(partial(receive, "future version of torch")), Actor(partial(receive, "STATE_DIR"), "cuda")
     first, second = sender()
@@ -229,7 +214,6 @@ if __name__ == "__main__":
 @pytest.mark.bare
 @pytest.mark.lengthy
 def test_spawn_arguments_under_run():
-    own_state_folder()
     Path("program.py").write_text(PROGRAM)
     finished = command("run", "--", sys.executable, "program.py")
     assert (finished.returncode, finished.stdout) == (0, "0 2000.0\n"), finished.stderr

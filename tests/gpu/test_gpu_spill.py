@@ -1,17 +1,11 @@
 """Spilling on a GPU: the cases that hold on any device, then graphs and streams."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from gpu_support import all_hold, filled, holds, occupy
+from spill_cases import CASES, intact, numbered, spilled, start
 
 import pagewell
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-pytest.register_assert_rewrite("spill_cases")
-from spill_cases import CASES, intact, numbered, spilled, start  # noqa: E402
 
 pytestmark = pytest.mark.pagewell_only
 

@@ -1,6 +1,5 @@
 """Real processes that a test drives step by step, and a relay that stands between two of them."""
 
-import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
@@ -10,14 +9,14 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from watching import PATIENCE
 
 import pagewell
 
-DEADLINE = 120
 NEW_MOUNTS, NEW_USERS, NEW_PIDS = 0x20000, 0x10000000, 0x20000000
 libc = ctypes.CDLL(None, use_errno=True)
 _pipes = []  # An actor ends when its pipe closes, which is when the test's process does.
@@ -58,7 +57,7 @@ class Actor:
         self.pipe.send(value)
 
     def result(self):
-        assert self.pipe.poll(DEADLINE), "the process did not finish its step"
+        assert self.pipe.poll(PATIENCE), "the process did not finish its step"
         value, failure = self.pipe.recv()
         assert failure is None, failure
         return value
@@ -86,6 +85,28 @@ def _act(steps, pipe):
         except StopIteration as end:
             pipe.send((end.value, None))
             pipe.recv()  # What it has published stays.
+
+
+def in_a_fork(work):
+    """Starts `work` in a child, and returns a function that waits for what it returns."""
+
+    def body():
+        yield work()
+
+    actor = Actor(body)
+    actor.start()
+
+    def result():
+        value = actor.result()
+        actor.kill()
+        return value
+
+    return result
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def _die_with_parent():
@@ -116,33 +137,13 @@ def _enter_pid_namespace():
     assert libc.mount(b"proc", b"/proc", b"proc", ctypes.c_ulong(0), None) == 0
 
 
-def eventually(condition):
-    """For what another thread does in its own time."""
-    deadline = time.monotonic() + DEADLINE / 4
-    while not condition():
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)
-
-
-def descriptors():
-    return len(os.listdir("/proc/self/fd"))
-
-
-@contextlib.contextmanager
-def own_state_folder():
-    """For a test in a process of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["PAGEWELL_STATE_DIR"] = folder
-        yield Path(folder)
-
-
 def state_folder():
     return Path(os.environ["PAGEWELL_STATE_DIR"])
 
 
 def connect(path):
     peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    peer.settimeout(DEADLINE)
+    peer.settimeout(PATIENCE)
     peer.connect(str(path))
     return peer
 
@@ -155,7 +156,7 @@ class Relay:
         self.path = offer.resolve()
         self.real = self.path.rename(self.path.with_name("relayed"))
         self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.listener.settimeout(DEADLINE)
+        self.listener.settimeout(PATIENCE)
         self.listener.bind(str(self.path))
         self.listener.listen()
         self.ends = []
@@ -170,7 +171,7 @@ class Relay:
         """Passes on that many packets, or all until one side hangs up. The two functions may change them."""
         self.ends = self.ends or [self.listener.accept()[0], connect(self.real)]
         for _ in range(packets):
-            source = select.select(self.ends, [], [], DEADLINE)[0][0]
+            source = select.select(self.ends, [], [], PATIENCE)[0][0]
             index = self.ends.index(source)
             try:
                 data, passed, _, _ = socket.recv_fds(source, 1 << 16, 64)

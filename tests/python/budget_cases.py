@@ -4,73 +4,53 @@ On the CPU the large tensors are never written, so they cost no memory.
 """
 
 import contextlib
-import ctypes
-import multiprocessing
 import os
-import signal
-import time
+from functools import partial
 
 import pytest
 import torch
+from actors import Actor
+from watching import PATIENCE, despite_stalls, eventually
 
 import pagewell
 from pagewell import _ledger
 
 MiB = 2**20
-PATIENCE = 120  # Seconds.
-PR_SET_PDEATHSIG = 1
 
 
-class Stage:
-    """A forked process that runs the code it is sent. Its parent must not have installed the heap."""
+def _interpret(device):
+    def block(size):
+        return torch.empty(int(size), dtype=torch.uint8, device=device)
+
+    def run(code):
+        try:
+            with contextlib.suppress(SyntaxError):
+                code = compile(code, "<stage>", "eval")
+            value = exec(code, names) if isinstance(code, str) else eval(code, names)
+        except BaseException as error:
+            return None, error.with_traceback(None)
+        return None if isinstance(value, torch.Tensor) else value, None  # A tensor is freed, not shared.
+
+    names = {"pagewell": pagewell, "torch": torch, "os": os, "MiB": MiB, "block": block}
+    answer = None, None
+    while True:
+        answer = run((yield answer))
+
+
+class Stage(Actor):
+    """A process that runs the code it is sent. Its parent must not have installed the heap."""
 
     def __init__(self, device, budget=None, install=True):
-        self._pipe, theirs = multiprocessing.Pipe()
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-                self._serve(theirs, device)
-            finally:
-                os._exit(1)
-        theirs.close()
+        super().__init__(partial(_interpret, device))
+        self()
         if install:
             self(f"pagewell.install({device!r}, budget={budget!r})")
 
-    @staticmethod
-    def _serve(pipe, device):
-        def block(size):
-            return torch.empty(int(size), dtype=torch.uint8, device=device)
-
-        names = {"pagewell": pagewell, "torch": torch, "os": os, "MiB": MiB, "block": block}
-        while True:
-            code = pipe.recv()
-            try:
-                with contextlib.suppress(SyntaxError):
-                    code = compile(code, "<stage>", "eval")
-                value = exec(code, names) if isinstance(code, str) else eval(code, names)
-                value = None if isinstance(value, torch.Tensor) else value  # It is freed, not shared.
-                pipe.send((value, None))
-            except BaseException as error:
-                pipe.send((None, error))
-
-    def start(self, code):
-        self._pipe.send(code)
-
     def result(self):
-        assert self._pipe.poll(PATIENCE), "the stage did not answer"
-        value, error = self._pipe.recv()
+        value, error = super().result()
         if error:
             raise error
         return value
-
-    def __call__(self, code):
-        self.start(code)
-        return self.result()
-
-    def kill(self):
-        os.kill(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
 
     def device(self):
         [found] = (one for one in _ledger.snapshot()["devices"] if any(p["pid"] == self.pid for p in one["processes"]))
@@ -81,13 +61,6 @@ class Stage:
 
     def fill_region(self, tag, size):
         self(f"with pagewell.region({tag!r}, keep=None): {tag} = block({size})")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
 
 
 def stages(device, *budgets):
@@ -160,7 +133,7 @@ def idle_pages_go_to_a_neighbour_that_is_short(device):
     size = 0.6 * worker.device()["total_bytes"]
     sleeper(f"kept = block(8 * MiB).fill_(7); block({size})")
     assert sleeper.row()["held_bytes"] >= size
-    worker(f"taken = block({size})")
+    despite_stalls(lambda: worker(f"taken = block({size})"), torch.OutOfMemoryError)
     eventually(lambda: sleeper.row()["held_bytes"] <= 64 * MiB)
     assert sleeper("int(kept.min()), int(kept.max())") == (7, 7)
 

@@ -10,18 +10,17 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import forking
 import torch
 from actors import Actor
 
 import pagewell
 from pagewell._core import ledger, size_text
 
-ROOT = Path(__file__).parents[2]
-sys.path += [str(ROOT / "examples"), str(ROOT / "benchmarks")]
-import colocate  # noqa: E402
-import forking  # noqa: E402
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+import colocate
 
-TIMEOUT = 240
+TIMEOUT = {"cpu": 600, "cuda": 120}
 ROUNDS = 10
 LEAST_NEED = {"cpu": 1.5, "cuda": 1.2}  # Of the budget. The benchmark checks the GPU's full size.
 
@@ -37,7 +36,7 @@ def job(function, device):
         torch.set_num_threads(1)
         return function(device)
 
-    return forking.Job(apart, TIMEOUT)
+    return forking.Job(apart, TIMEOUT[device])
 
 
 def results(outcome):

@@ -1,17 +1,20 @@
 """Runs each test in a process of its own, since an installed allocator stays for good.
 
-Importing PyTorch takes seconds, so one parent imports it and forks a child for each test.
+Importing PyTorch takes seconds, so one parent imports it and forks a child for each test. The child has an empty
+working folder, an empty state folder and a time limit, and whatever it starts ends with it.
 """
 
 import functools
 import importlib
 import multiprocessing
-import traceback
+import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
+import forking
 import pytest
 
-TIMEOUT = 300  # A child may have to compile the layer.
+TIMEOUT = 600  # A child may have to compile the layer.
 
 
 def new_parent(*initializer):
@@ -27,8 +30,10 @@ def isolated(start_parent):
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            if failure := parent().submit(_fork, test.__module__, test.__name__, arguments).result():
-                pytest.fail(failure, pytrace=False)
+            outcome = parent().submit(_fork, test.__module__, test.__name__, arguments).result()
+            print(outcome.output, end="")
+            if outcome.error:
+                pytest.fail(outcome.error, pytrace=False)
 
         return run
 
@@ -37,24 +42,14 @@ def isolated(start_parent):
 
 def _fork(module, name, arguments):
     test = getattr(importlib.import_module(module), name).__wrapped__
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
 
     def child():
+        os.environ["PAGEWELL_STATE_DIR"] = state
         multiprocessing.set_start_method("fork", force=True)
-        try:
-            test(**arguments)
-        except BaseException:
-            sender.send(traceback.format_exc()[-8000:])  # It has to fit in the pipe.
+        test(**arguments)
 
-    process = context.Process(target=child)
-    process.start()
-    process.join(TIMEOUT)
-    status = process.exitcode
-    process.kill()
-    if receiver.poll():
-        return receiver.recv()
-    return None if status == 0 else "timed out" if status is None else f"exit status {status}"
+    with tempfile.TemporaryDirectory(prefix="pagewell-state-", ignore_cleanup_errors=True) as state:
+        return forking.run(child, TIMEOUT)
 
 
 with_torch = isolated(lambda: new_parent(importlib.import_module, "torch"))

@@ -7,12 +7,12 @@ import contextlib
 import ctypes
 import os
 import resource
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from actors import in_thread
+from watching import eventually, files_open_in, resident
 
 import pagewell
 
@@ -42,40 +42,11 @@ def tag(name):
     return pagewell.stats().regions[name]
 
 
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def descriptors():
-    return len(os.listdir("/proc/self/fd"))
-
-
-def files_open_in(folder):
-    found = []
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # The listing's own descriptor.
-            if os.readlink(link).startswith(f"{folder}/"):
-                found.append(link)
-    return found
-
-
 def backup_folder():
     folder = Path("backups").resolve()
     folder.mkdir()
     os.environ["PAGEWELL_BACKUP_DIR"] = str(folder)
     return folder
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def in_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
 
 
 @case

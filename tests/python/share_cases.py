@@ -9,7 +9,8 @@ import struct
 from functools import partial
 
 import pytest
-from actors import Actor, Relay, connect, descriptors, eventually, state_folder
+from actors import Actor, Relay, connect, state_folder
+from watching import descriptors, eventually
 
 import pagewell
 

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from isolation import with_torch
+from watching import PATIENCE
 
 import pagewell
 from pagewell import _install, accelerator
@@ -211,7 +212,7 @@ def test_a_package_may_call_back_while_it_is_imported(machine, monkeypatch):
 
 
 def test_32_threads_get_one_back_end_from_one_import(machine, monkeypatch):
-    arrived = threading.Barrier(32, timeout=120)
+    arrived = threading.Barrier(32, timeout=PATIENCE)
     machine("npu", first="import time; time.sleep(0.05)")
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "0")
     importer = mock.Mock(wraps=accelerator._import_torch_npu)
@@ -228,14 +229,14 @@ def test_32_threads_get_one_back_end_from_one_import(machine, monkeypatch):
 
 def test_a_child_forked_during_another_threads_selection_can_select():
     entered, leave = threading.Event(), threading.Event()
-    accelerator.register_accelerator("slow", Plain, lambda: entered.set() or leave.wait(120))
+    accelerator.register_accelerator("slow", Plain, lambda: entered.set() or leave.wait(PATIENCE))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(accelerator.get_accelerator)
-        entered.wait(120)
+        entered.wait(PATIENCE)
         child = multiprocessing.get_context("fork").Process(target=accelerator.set_accelerator, args=[Plain()])
         child.start()
         leave.set()
-    child.join(60)
+    child.join(PATIENCE)
     child.kill()
     assert child.exitcode == 0
 

@@ -1,34 +1,22 @@
 """Budgets between real processes, on the CPU heap. tests/cpp/ledger_test.cpp has the races and the deaths."""
 
-import functools
 import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import budget_cases
 import pytest
 import torch
-from budget_cases import PATIENCE, MiB, Stage, eventually, stages
+from actors import state_folder
+from budget_cases import MiB, Stage, stages
 from isolation import with_torch
+from watching import PATIENCE, eventually
 
 import pagewell
 from pagewell import _ledger
-
-
-def apart(test):
-    """In a process that has PyTorch, and a state folder of its own."""
-
-    @functools.wraps(test)
-    def run(**arguments):
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            os.environ["PAGEWELL_STATE_DIR"] = folder
-            test(**arguments)
-
-    return with_torch(run)
 
 
 def processes():
@@ -45,12 +33,12 @@ def processes():
         "the_startup_lock_admits_one_process",
     ],
 )
-@apart
+@with_torch
 def test_on_the_cpu(case):
     getattr(budget_cases, case)("cpu")
 
 
-@apart
+@with_torch
 def test_with_no_budget_anywhere_the_cpu_overcommits():
     first, second = stages("cpu", None, None)
     size = 0.9 * first.device()["total_bytes"]
@@ -59,13 +47,13 @@ def test_with_no_budget_anywhere_the_cpu_overcommits():
     assert first.device()["held_bytes"] >= 4 * size
 
 
-@apart
+@with_torch
 def test_other_programs_are_not_blamed_for_a_full_budget():
     with pytest.raises(torch.OutOfMemoryError, match=r"budget of 4\.00 MiB.*smaller ones\.$"):
         Stage("cpu", "4MiB")("block(8 * MiB)")
 
 
-@apart
+@with_torch
 def test_what_is_available_can_be_split_between_layers():
     stage = Stage("cpu", "256MiB")
     for count in (1, 3, 7, 56, 160, 1000):
@@ -73,7 +61,7 @@ def test_what_is_available_can_be_split_between_layers():
         assert stage("size") * count > 250 * MiB
 
 
-@apart
+@with_torch
 def test_a_bad_budget_is_refused_and_changes_nothing():
     for budget in ("lots", "140%", "", "0", 0.4, -5, "20"):
         with pytest.raises(ValueError, match="40%"):
@@ -90,7 +78,7 @@ def test_a_bad_budget_is_refused_and_changes_nothing():
     assert torch.empty(2**31, dtype=torch.uint8).nbytes <= pagewell.stats().held_bytes
 
 
-@apart
+@with_torch
 def test_a_budget_comes_from_the_environment_and_can_change():
     os.environ["PAGEWELL_BUDGET"] = "64 mib"
     stage, other = stages("cpu", None, None)
@@ -101,7 +89,7 @@ def test_a_budget_comes_from_the_environment_and_can_change():
     assert [one.row()["budget_bytes"] for one in (stage, other)] == [256 * MiB, 64 * MiB]
 
 
-@apart
+@with_torch
 def test_a_forked_child_draws_on_its_parents_budget_and_does_not_keep_it_alive():
     parent = Stage("cpu", "60%")
     total = parent.device()["total_bytes"]
@@ -119,18 +107,15 @@ if (child := os.fork()) == 0:
 os.close(tell)
 """)
     child = parent("child")
-    try:
-        assert parent("os.read(answer, 9)") == b"capped"
-        assert parent.row()["shares_budget_with"] == [child]
-        parent.kill()
-        [row] = processes()
-        assert (row["pid"], row["budget_bytes"]) == (child, None) and 62 * MiB <= row["held_bytes"] <= 66 * MiB
-        Stage("cpu", "90%")("with pagewell.startup_lock(timeout=0): pass")
-    finally:
-        os.kill(child, signal.SIGKILL)
+    assert parent("os.read(answer, 9)") == b"capped"
+    assert parent.row()["shares_budget_with"] == [child]
+    parent.kill()
+    [row] = processes()
+    assert (row["pid"], row["budget_bytes"]) == (child, None) and 62 * MiB <= row["held_bytes"] <= 66 * MiB
+    Stage("cpu", "90%")("with pagewell.startup_lock(timeout=0): pass")
 
 
-@apart
+@with_torch
 def test_data_loader_workers_allocate_under_a_budget_of_everything():
     pagewell.install("cpu", budget="100%")
 
@@ -152,7 +137,7 @@ def lend_to_each_other():
     return first, second
 
 
-@apart
+@with_torch
 def test_processes_that_wait_for_each_other_get_an_error():
     first, second = lend_to_each_other()
     first.start("pagewell.resume(timeout=float('inf'))")
@@ -163,7 +148,7 @@ def test_processes_that_wait_for_each_other_get_an_error():
     first.result()
 
 
-@apart
+@with_torch
 def test_a_wait_can_be_interrupted_and_holds_no_lock():
     first, _ = lend_to_each_other()
     first("import signal; signal.signal(signal.SIGINT, signal.default_int_handler)")
@@ -179,7 +164,7 @@ def test_a_wait_can_be_interrupted_and_holds_no_lock():
     assert not first.row()["waiting"] and first("pagewell.stats().regions['paused'].paused")
 
 
-@apart
+@with_torch
 def test_a_wait_that_cannot_help_is_refused_at_once():
     stage = Stage("cpu", "100MiB")
     stage.fill_region("weights", 60 * MiB)
@@ -196,7 +181,7 @@ def test_a_wait_that_cannot_help_is_refused_at_once():
     stage("del kept; pagewell.resume(timeout=0)")
 
 
-@apart
+@with_torch
 def test_freeing_a_paused_region_ends_the_loan():
     stage = Stage("cpu", "100MiB")
     stage.fill_region("weights", 60 * MiB)
@@ -206,10 +191,10 @@ def test_freeing_a_paused_region_ends_the_loan():
     eventually(lambda: stage.device()["committed_bytes"] == 100 * MiB)
 
 
-@apart
+@with_torch
 def test_a_running_process_survives_damage_and_enters_a_new_ledger():
     stage = Stage("cpu", "100MiB")
-    [path] = Path(os.environ["PAGEWELL_STATE_DIR"]).glob("ledger-*")
+    [path] = state_folder().glob("ledger-*")
     path.write_bytes(b"rubbish")
     with pytest.raises(OSError, match=r"damaged.*Delete it"):
         Stage("cpu", "100MiB")
@@ -222,9 +207,8 @@ def test_a_running_process_survives_damage_and_enters_a_new_ledger():
     eventually(lambda: [(row["budget_bytes"], row["live_bytes"]) for row in processes()] == [(100 * MiB, 60 * MiB)])
 
 
-@apart
+@with_torch
 def test_a_relative_state_folder_stays_put_when_the_process_moves():
-    os.chdir(os.environ["PAGEWELL_STATE_DIR"])
     os.environ["PAGEWELL_STATE_DIR"] = "state"
     stage = Stage("cpu", "100MiB")
     stage("os.mkdir('outputs'); os.chdir('outputs'); lock = pagewell.startup_lock(); lock.__enter__()")

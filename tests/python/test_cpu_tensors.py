@@ -4,12 +4,12 @@ import ctypes
 import itertools
 import os
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from actors import in_a_fork
 from isolation import with_torch
 
 import pagewell
@@ -19,20 +19,6 @@ MIB = 1 << 20
 
 def live():
     return pagewell.stats("cpu").live_bytes
-
-
-def in_a_fork(work):
-    """Starts `work` in a child, and returns a function that waits and says whether it returned true."""
-    pid = os.fork()
-    if pid == 0:
-        passed = False
-        try:
-            signal.alarm(60)  # A lock left held would hang it.
-            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-            passed = bool(work())
-        finally:
-            os._exit(0 if passed else 1)
-    return lambda: os.waitpid(pid, 0)[1] == 0
 
 
 def train():
@@ -150,7 +136,7 @@ def test_a_fork_is_copy_on_write_both_ways():
             tensor.fill_(3)
         tensors.clear()
         pagewell.trim()
-        return unchanged and torch.full([50 * MIB], 4, dtype=torch.uint8).min() == 4
+        return unchanged and torch.full([50 * MIB], 4, dtype=torch.uint8).min().item() == 4
 
     passed = in_a_fork(child)
     for tensor in tensors:
@@ -174,8 +160,10 @@ def test_forking_while_other_threads_allocate_leaves_the_child_a_working_heap():
 
     with ThreadPoolExecutor(2) as threads:
         running = [threads.submit(allocate) for _ in range(2)]
-        results = [in_a_fork(lambda: torch.ones(MIB).sum() == MIB)() for _ in range(15)]
-        stop.set()
+        try:
+            results = [in_a_fork(lambda: torch.ones(MIB).sum().item() == MIB)() for _ in range(15)]
+        finally:
+            stop.set()
     assert all(results)
     assert [future.exception() for future in running] == [None, None]
 
@@ -194,7 +182,7 @@ def test_share_memory_moves_a_tensor_out_of_the_heap_and_shares_it():
     pagewell.install("cpu")
     tensor = torch.ones(MIB).share_memory_()
     assert live() == 0
-    assert in_a_fork(lambda: tensor.add_(1).min() == 2)()
+    assert in_a_fork(lambda: tensor.add_(1).min().item() == 2)()
     assert tensor.min() == tensor.max() == 2
 
 

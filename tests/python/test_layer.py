@@ -6,11 +6,11 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+from watching import eventually
 
 from pagewell import _layer, _layer_command
 
@@ -95,12 +95,11 @@ def read_layer(_rank):
 
 
 def test_a_killed_build_leaves_nothing_stale_though_its_compiler_lives_on(compiler, cache, monkeypatch):
-    compiler.write_text(COMPILER.format(pause='[ -z "$HANG" ] || exec sleep 60'))
+    compiler.write_text(COMPILER.format(pause='[ -z "$HANG" ] || exec sleep 900'))
     monkeypatch.setenv("HANG", "1")
     builder = multiprocessing.get_context("fork").Process(target=obtain)
     builder.start()
-    while not calls(compiler) and builder.is_alive():
-        time.sleep(0.01)
+    eventually(lambda: calls(compiler) or not builder.is_alive())
     builder.kill()
     builder.join()
     monkeypatch.delenv("HANG")

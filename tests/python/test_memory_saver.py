@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from actors import in_thread
 from isolation import with_torch
-from pause_cases import files_open_in, in_thread, tag
+from pause_cases import tag
+from watching import files_open_in
 
 
 def load(**variables):

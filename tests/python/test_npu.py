@@ -1,6 +1,5 @@
 """The heap under torch_npu, on the stand-ins in tests/ascend. Nothing here has run on an NPU."""
 
-import faulthandler
 import functools
 import importlib
 import json
@@ -56,7 +55,6 @@ forked = isolated(lambda: new_parent(prepare, site().name))
 def on_stand_ins(test):
     @functools.wraps(test)
     def checked(**arguments):
-        faulthandler.dump_traceback_later(200, exit=True)  # A deadlock says where.
         test(**arguments)
         if npu.is_initialized():
             npu.synchronize()

@@ -8,45 +8,45 @@ from pathlib import Path
 
 import pytest
 import torch
+from actors import in_a_fork
 from isolation import with_torch
-from pause_cases import CASES, MIB, backup_folder, descriptors, files_open_in, intact, noise, resident, tag
-from test_cpu_tensors import in_a_fork
+from pause_cases import CASES, MIB, backup_folder, intact, noise, tag
+from watching import descriptors, eventually, files_open_in, resident
 
 import pagewell
 
 
-def start(folder):
-    os.chdir(folder)
+def start():
     torch.set_num_threads(1)
     pagewell.install("cpu")
 
 
 @pytest.mark.parametrize("name", CASES)
 @with_torch
-def test_on_the_cpu(name, tmp_path):
-    start(tmp_path)
+def test_on_the_cpu(name):
+    start()
     CASES[name]("cpu")
 
 
 @pytest.mark.parametrize("keep", ["disk", None])
 @with_torch
-def test_resident_memory_falls_and_returns(keep, tmp_path):
-    start(tmp_path)
+def test_resident_memory_falls_and_returns(keep):
+    start()
     backup_folder()
     with pagewell.region("weights", keep=keep):
         tensor = torch.ones(128 * MIB, dtype=torch.uint8)
     before = resident()
     pagewell.pause()
-    assert resident() < before - 120 * MIB
+    eventually(lambda: resident() < before - 120 * MIB)
     pagewell.resume()
     tensor += 1
-    assert abs(resident() - before) < 16 * MIB
+    eventually(lambda: abs(resident() - before) < 16 * MIB)
     assert tensor.min() == tensor.max() == (2 if keep else 1)
 
 
 @with_torch
-def test_a_model_is_the_same_after_each_of_100_cycles_and_nothing_grows(tmp_path):
-    start(tmp_path)
+def test_a_model_is_the_same_after_each_of_100_cycles_and_nothing_grows():
+    start()
     backup_folder()
     model, inputs = torch.nn.Sequential(), torch.randn(2, 700)
     for keep, retain in (("host", False), ("host", True), ("disk", False), ("disk", True)):
@@ -54,23 +54,29 @@ def test_a_model_is_the_same_after_each_of_100_cycles_and_nothing_grows(tmp_path
             model.append(torch.nn.Linear(700, 700))
     with pagewell.region("cache", keep=None):
         cache = torch.ones(MIB)
-    expected, usage = model(inputs).tolist(), []
-    for _ in range(100):
-        pagewell.pause()
-        assert tag("weights").held_bytes == tag("cache").held_bytes == 0
-        pagewell.resume()
-        assert model(inputs).tolist() == expected and not cache.any()
-        cache += 1
-        mappings = len(Path("/proc/self/maps").read_bytes().splitlines())
-        usage.append((pagewell.stats().held_bytes, descriptors(), mappings, resident()))
-    early, late = usage[9], usage[-1]
-    assert late[0] == early[0] and late[1] <= early[1] + 1  # One backup file may still be closing.
-    assert late[2] < early[2] + 20 and late[3] < early[3] + 8 * MIB
+    expected = model(inputs).tolist()
+
+    def cycle(times):
+        for _ in range(times):
+            pagewell.pause()
+            assert tag("weights").held_bytes == tag("cache").held_bytes == 0
+            pagewell.resume()
+            assert model(inputs).tolist() == expected and not cache.any()
+            cache.add_(1)
+        return pagewell.stats().held_bytes
+
+    def mappings():
+        return len(Path("/proc/self/maps").read_bytes().splitlines())
+
+    held = cycle(10)
+    limits = {descriptors: descriptors(), mappings: mappings() + 20, resident: resident() + 8 * MIB}
+    assert cycle(90) == held
+    eventually(lambda: all(usage() <= limit for usage, limit in limits.items()))  # Backups go in the background.
 
 
 @with_torch
-def test_no_file_outlives_a_killed_process(tmp_path):
-    start(tmp_path)
+def test_no_file_outlives_a_killed_process():
+    start()
     folder = backup_folder()
     pid = os.fork()
     if pid == 0:
@@ -89,8 +95,8 @@ def test_no_file_outlives_a_killed_process(tmp_path):
 
 @pytest.mark.parametrize("keep", ["host", "disk"])
 @with_torch
-def test_a_fork_and_its_parent_each_keep_their_own_paused_contents(keep, tmp_path):
-    start(tmp_path)
+def test_a_fork_and_its_parent_each_keep_their_own_paused_contents(keep):
+    start()
     backup_folder()
     with pagewell.region("weights", keep=keep, retain=True):
         tensor = noise(5 * MIB, "cpu")
@@ -117,8 +123,8 @@ def test_a_fork_and_its_parent_each_keep_their_own_paused_contents(keep, tmp_pat
 
 
 @with_torch
-def test_threads_cycle_their_own_tags_beside_forks(tmp_path):
-    start(tmp_path)
+def test_threads_cycle_their_own_tags_beside_forks():
+    start()
     stop = threading.Event()
 
     def cycle(number):
@@ -131,8 +137,10 @@ def test_threads_cycle_their_own_tags_beside_forks(tmp_path):
 
     with ThreadPoolExecutor(2) as threads:
         running = [threads.submit(cycle, number) for number in (1, 2)]
-        results = [in_a_fork(lambda: pagewell.resume() or pagewell.stats().paused_bytes == 0)() for _ in range(8)]
-        stop.set()
+        try:
+            results = [in_a_fork(lambda: pagewell.resume() or pagewell.stats().paused_bytes == 0)() for _ in range(8)]
+        finally:
+            stop.set()
     assert all(results)
     assert [future.exception() for future in running] == [None, None]
 
@@ -148,8 +156,8 @@ def test_a_region_installs_the_heap_and_spares_graphs_from_nccl():
 
 
 @with_torch
-def test_bad_arguments_name_the_remedy(tmp_path):
-    start(tmp_path)
+def test_bad_arguments_name_the_remedy():
+    start()
     for arguments, error, words in (
         (("weights", "cpu"), ValueError, "Use 'host', 'disk', or None"),
         (("weights", ["host"]), ValueError, "Use 'host', 'disk', or None"),

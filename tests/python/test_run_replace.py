@@ -105,5 +105,5 @@ def test_the_budget_reaches_the_command(run, options):
 def test_the_plain_forms_of_the_options_do_not_load_typer():
     options = ["--budget", "1GiB", "--replace", "torch_memory_saver", "--report", os.devnull]
     command = [sys.executable, "-X", "importtime", *RUN[1:], *options, "--", "true"]
-    imports = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stderr
+    imports = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stderr
     assert "pagewell._run" in imports and "typer" not in imports

@@ -11,13 +11,15 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import share_cases
-from actors import Actor, Relay, connect, eventually, own_state_folder, pid_namespaces_work, state_folder
+from actors import Actor, Relay, connect, pid_namespaces_work, state_folder
 from isolation import with_torch
 from share_cases import MIB, filled, holds, intact, start_publisher, start_receiver, weights
+from watching import eventually
 
 import pagewell
 
@@ -48,94 +50,93 @@ def own_descriptors():
 )
 @with_torch
 def test_on_the_cpu(case):
-    with own_state_folder():
-        case("cpu")
+    case("cpu")
 
 
 @with_torch
 def test_what_cannot_be_published_is_named():
     import torch
 
-    with own_state_folder():
-        early = torch.ones(3)
-        pagewell.install("cpu")
-        freed, shrunk = torch.ones(3), torch.ones(4, 4)[1:, 1:]
-        freed.untyped_storage().resize_(0)
-        shrunk.untyped_storage().resize_(63)
+    early = torch.ones(3)
+    pagewell.install("cpu")
+    freed, shrunk = torch.ones(3), torch.ones(4, 4)[1:, 1:]
+    freed.untyped_storage().resize_(0)
+    shrunk.untyped_storage().resize_(63)
 
-        class Wrapper(torch.Tensor):
-            __torch_dispatch__ = classmethod(lambda *arguments: None)
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *arguments: None)
 
-        for value, error, words in (
-            (early, ValueError, r"'bad' is not in pagewell's heap. Call pagewell.install\('cpu'\)"),
-            (torch.ones(3).share_memory_(), ValueError, "'bad' is not in pagewell's heap"),
-            (torch.eye(3).to_sparse(), ValueError, "'bad': it is sparse"),
-            (torch.ones(3, device="meta"), ValueError, "'bad': it is on meta"),
-            (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), ValueError, "'bad': it is a Wrapper"),
-            (freed, ValueError, "'bad': its storage has been freed"),
-            (shrunk, ValueError, "'bad': its storage has been freed or shrunk"),
-            (3, TypeError, "'bad': its type is int"),
-        ):
-            with pytest.raises(error, match=words):
-                pagewell.publish("policy", {"good": torch.ones(3), "bad": value})
-        for name, tensors, words in (
-            ("x", torch.nn.ReLU(), "state_dict"),
-            ("x", {1: early}, "keys"),
-            (b"x", {}, "name"),
-        ):
-            with pytest.raises(TypeError, match=words):
-                pagewell.publish(name, tensors)
-        for timeout in (0, -1, float("nan"), float("inf"), None, "10"):
-            with pytest.raises(ValueError, match="timeout"):
-                pagewell.attach("policy", timeout=timeout)
-        with pytest.raises(ValueError, match="'transferable' or 'plain'"), pagewell.region("x", memory="pinned"):
-            pass
-        with pytest.raises(ValueError, match="Give it a tag"), pagewell.region(None, memory="plain"):
-            pass
-        pagewell.publish("policy", {})
+    for value, error, words in (
+        (early, ValueError, r"'bad' is not in pagewell's heap. Call pagewell.install\('cpu'\)"),
+        (torch.ones(3).share_memory_(), ValueError, "'bad' is not in pagewell's heap"),
+        (torch.eye(3).to_sparse(), ValueError, "'bad': it is sparse"),
+        (torch.ones(3, device="meta"), ValueError, "'bad': it is on meta"),
+        (torch.Tensor._make_wrapper_subclass(Wrapper, (3,)), ValueError, "'bad': it is a Wrapper"),
+        (freed, ValueError, "'bad': its storage has been freed"),
+        (shrunk, ValueError, "'bad': its storage has been freed or shrunk"),
+        (3, TypeError, "'bad': its type is int"),
+    ):
+        with pytest.raises(error, match=words):
+            pagewell.publish("policy", {"good": torch.ones(3), "bad": value})
+    for name, tensors, words in (
+        ("x", torch.nn.ReLU(), "state_dict"),
+        ("x", {1: early}, "keys"),
+        (b"x", {}, "name"),
+    ):
+        with pytest.raises(TypeError, match=words):
+            pagewell.publish(name, tensors)
+    for timeout in (0, -1, float("nan"), float("inf"), None, "10"):
+        with pytest.raises(ValueError, match="timeout"):
+            pagewell.attach("policy", timeout=timeout)
+    with pytest.raises(ValueError, match="'transferable' or 'plain'"), pagewell.region("x", memory="pinned"):
+        pass
+    with pytest.raises(ValueError, match="Give it a tag"), pagewell.region(None, memory="plain"):
+        pass
+    pagewell.publish("policy", {})
 
 
 @pytest.mark.parametrize("user", [os.geteuid(), pytest.param(NOBODY, marks=needs_root)])
 @with_torch
 def test_no_write_is_lost_while_a_page_turns_shared_and_back(user):
     """Root may use userfaultfd, and other users mostly get the signal handler."""
-    with own_state_folder() as folder:
+    folder = state_folder()
 
-        def race():
-            published, *counters = (filled("cpu", 256 << 10, 0) for _ in range(3))
-            rounds, done = [0, 0], threading.Event()
+    def race():
+        published, *counters = (filled("cpu", 256 << 10, 0) for _ in range(3))
+        rounds, done = [0, 0], threading.Event()
 
-            def count(index):
-                while not done.is_set():
-                    counters[index].add_(1)
-                    rounds[index] += 1
+        def count(index):
+            while not done.is_set():
+                counters[index].add_(1)
+                rounds[index] += 1
 
-            os.seteuid(user)
-            pagewell.publish("policy", {"x": published})
-            threads = [threading.Thread(target=count, args=(index,)) for index in range(2)]
-            for thread in threads:
-                thread.start()
-            for attempt in range(40):
-                assert holds(pagewell.attach("policy", timeout=60)["x"], 0)
-                if attempt == 20:
-                    faulthandler.enable(os.open(folder / "log", os.O_WRONLY | os.O_CREAT))  # It displaces ours.
-            done.set()
-            for thread in threads:
-                thread.join()
-            assert all(map(holds, counters, rounds)) and min(rounds) > 0
-            eventually(lambda: not shared_mappings())
-            read_only = pagewell.attach("policy", timeout=60)["x"]
-            yield
-            read_only.fill_(1)
+        os.seteuid(user)
+        pagewell.publish("policy", {"x": published})
+        threads = [threading.Thread(target=count, args=(index,)) for index in range(2)]
+        for thread in threads:
+            thread.start()
+        eventually(lambda: min(rounds) > 0)
+        for attempt in range(40):
+            assert holds(pagewell.attach("policy", timeout=60)["x"], 0)
+            if attempt == 20:
+                faulthandler.enable(os.open(folder / "log", os.O_WRONLY | os.O_CREAT))  # It displaces ours.
+        done.set()
+        for thread in threads:
+            thread.join()
+        assert all(map(holds, counters, rounds))
+        eventually(lambda: not shared_mappings())
+        read_only = pagewell.attach("policy", timeout=60)["x"]
+        yield
+        read_only.fill_(1)
 
-        importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
+    importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
 
-        folder.chmod(0o777)
-        actor = Actor(race, "cpu")
-        actor()
-        actor.start()
-        assert actor.wait() == -signal.SIGSEGV  # A real fault still reaches the program's handler, and ends it.
-        assert (folder / "log").read_text().count("Segmentation fault") == 1
+    folder.chmod(0o777)
+    actor = Actor(race, "cpu")
+    actor()
+    actor.start()
+    assert actor.wait() == -signal.SIGSEGV  # A real fault still reaches the program's handler, and ends it.
+    assert (folder / "log").read_text().count("Segmentation fault") == 1
 
 
 @pytest.mark.parametrize("forking", ["publisher", "receiver"])
@@ -182,10 +183,9 @@ def test_a_forked_child_gets_private_copies_and_nothing_else(forking):
         yield
 
     before = []
-    with own_state_folder():
-        sender, reader = Actor(send, "cpu"), Actor(receive)
-        for actor in (sender, reader, sender, reader, sender):
-            actor()
+    sender, reader = Actor(send, "cpu"), Actor(receive)
+    for actor in (sender, reader, sender, reader, sender):
+        actor()
 
 
 @with_torch
@@ -199,17 +199,16 @@ def test_a_read_only_descriptor_cannot_be_mapped_for_writing_and_opens_one_regio
         pagewell.publish("policy", weights("cpu"))
         yield
 
-    with own_state_folder():
-        Actor(send, "cpu")()
-        reader = start_receiver()
-        with Relay() as relay:
-            reader.start()
-            relay.forward(3)
-            _, passed, _, _ = socket.recv_fds(relay.ends[1], 1 << 16, 64)
-            assert len(passed) == 32
-            assert os.fstat(passed[0]).st_blocks * 512 == 32 * 2 * MIB
-            with pytest.raises(PermissionError):
-                mmap.mmap(passed[0], mmap.PAGESIZE)
+    Actor(send, "cpu")()
+    reader = start_receiver()
+    with Relay() as relay:
+        reader.start()
+        relay.forward(3)
+        _, passed, _, _ = socket.recv_fds(relay.ends[1], 1 << 16, 64)
+        assert len(passed) == 32
+        assert os.fstat(passed[0]).st_blocks * 512 == 32 * 2 * MIB
+        with pytest.raises(PermissionError):
+            mmap.mmap(passed[0], mmap.PAGESIZE)
 
 
 @needs_root
@@ -229,27 +228,27 @@ def test_another_user_is_refused_even_with_access_to_the_socket():
 
     importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
 
-    with own_state_folder() as folder:
-        folder.chmod(0o755)
-        start_publisher("cpu")
-        [path] = folder.glob("share-*")
-        stranger = Actor(as_nobody)
-        for mode in (0o700, 0o777):
-            path.chmod(mode)
-            stranger()
+    folder = state_folder()
+    folder.chmod(0o755)
+    start_publisher("cpu")
+    [path] = folder.glob("share-*")
+    stranger = Actor(as_nobody)
+    for mode in (0o700, 0o777):
+        path.chmod(mode)
+        stranger()
 
 
 @pytest.mark.parametrize("remade", [False, True])
 @with_torch
 def test_publishing_says_so_if_the_state_folder_was_cleaned(remade):
-    with own_state_folder() as folder:
-        os.environ["PAGEWELL_STATE_DIR"] = str(folder / "state")
-        pagewell.publish("first", {})
-        shutil.rmtree(state_folder())
-        if remade:
-            state_folder().mkdir()
-        with pytest.raises(OSError, match="socket has been deleted"):
-            pagewell.publish("second", {})
+    folder = state_folder()
+    os.environ["PAGEWELL_STATE_DIR"] = str(folder / "state")
+    pagewell.publish("first", {})
+    shutil.rmtree(state_folder())
+    if remade:
+        state_folder().mkdir()
+    with pytest.raises(OSError, match="socket has been deleted"):
+        pagewell.publish("second", {})
 
 
 @with_torch
@@ -268,8 +267,7 @@ def test_a_limit_on_file_size_is_named_and_loses_nothing():
         pagewell.pause("weights")
         yield
 
-    with own_state_folder():
-        Actor(limited, "cpu")()
+    Actor(limited, "cpu")()
 
 
 @needs_root
@@ -291,17 +289,15 @@ def test_too_many_descriptors_on_their_way_are_named():
 
     importlib.import_module("pagewell._share_tensors")  # The other user may be unable to read it.
 
-    with own_state_folder() as folder:
-        folder.chmod(0o777)
-        Actor(crowded, "cpu")()
+    folder = state_folder()
+    folder.chmod(0o777)
+    Actor(crowded, "cpu")()
 
 
 @with_torch
 def test_many_threads_attach_through_a_state_folder_too_long_for_a_socket():
-    from concurrent.futures import ThreadPoolExecutor
-
-    with own_state_folder() as folder, ThreadPoolExecutor(4) as pool:
-        os.environ["PAGEWELL_STATE_DIR"] = str(folder / ("long " * 40))
+    with ThreadPoolExecutor(4) as pool:
+        os.environ["PAGEWELL_STATE_DIR"] = str(state_folder() / ("long " * 40))
         sender = start_publisher("cpu")
         assert all(pool.map(lambda _: intact(pagewell.attach("policy", timeout=60)), range(8)))
         eventually(lambda: sender() == "paused")

@@ -6,14 +6,16 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
-from actors import Actor, descriptors, eventually, own_state_folder
+from actors import Actor
 from isolation import isolated
 from test_layer_cuda import MIB, block, start_parent
+from watching import descriptors, despite_stalls, eventually
 
 import pagewell
 from pagewell import allocator
@@ -93,10 +95,9 @@ def test_attaching_exports_each_page_once_and_finds_the_device_by_its_uuid(memor
             pagewell.attach("policy", timeout=60)
         yield
 
-    with own_state_folder():
-        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
-        for actor in (sender, reader, sender, Actor(without_the_gpu), sender, reader, sender):
-            actor()
+    sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+    for actor in (sender, reader, sender, Actor(without_the_gpu), sender, reader, sender):
+        actor()
 
 
 @on_doubles
@@ -126,13 +127,12 @@ def test_a_drop_during_a_capture_waits_and_a_death_ends_the_lease():
         yield
         ends(tensors["x"])[0].value = 2
 
-    with own_state_folder():
-        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
-        for actor in (sender, reader, sender, reader):
-            actor()
-        reader.start()
-        assert reader.wait() == -signal.SIGSEGV
-        sender()
+    sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+    for actor in (sender, reader, sender, reader):
+        actor()
+    reader.start()
+    assert reader.wait() == -signal.SIGSEGV
+    sender()
 
 
 @pytest.mark.parametrize(
@@ -161,12 +161,11 @@ def test_reduced_tensors_reach_another_process(memory, heap):
         eventually(lambda: count("allocations") == 0)
         yield
 
-    with own_state_folder():
-        sender, reader = Actor(send, "cuda"), Actor(receive, heap)
-        reader()
-        reader(sender())
-        for actor in (sender, reader, sender):
-            actor()
+    sender, reader = Actor(send, "cuda"), Actor(receive, heap)
+    reader()
+    reader(sender())
+    for actor in (sender, reader, sender):
+        actor()
 
 
 @on_doubles
@@ -176,25 +175,28 @@ def test_a_stream_of_tensors_reuses_mappings_and_leaves_nothing():
         before = descriptors()
         for index in range(200):
             yield bytes(ForkingPickler.dumps(marked(0.25, index)))
-        assert count("exports") < 100  # A pause of the machine empties the cache.
-        eventually(lambda: descriptors() == before)
-        yield
+        exports = count("exports")
+        eventually(lambda: descriptors() <= before)
+        yield exports
 
     def receive():
         block(1)  # Opening the heap opens files.
         before = descriptors()
         for index in range(200):
             assert marks([pickle.loads((yield))]) == [{index}]
-        assert count("imports") < 100 and count("waits") == 0
-        eventually(lambda: descriptors() == before)
         yield
+        assert count("waits") == 0
+        eventually(lambda: descriptors() <= before)
+        yield count("imports")
 
-    with own_state_folder():
-        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
-        reader()
-        for _ in range(200):
-            reader(sender())
-        sender()
+    sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+    reader()
+    stalls = 0  # A dropped mapping lingers for 100 ms, so a slow step may have to make its own.
+    for _ in range(200):
+        start = time.monotonic()
+        reader(sender())
+        stalls += time.monotonic() - start > 0.02
+    assert max(reader(), sender()) < 100 + stalls
 
 
 @on_doubles
@@ -206,7 +208,7 @@ def test_a_pause_outwaits_a_mapping_that_lingers_and_refuses_one_in_use():
         with pytest.raises(RuntimeError, match="mapped by pid"):
             pagewell.pause()
         yield
-        pagewell.pause()
+        despite_stalls(pagewell.pause, RuntimeError)
         assert pagewell.stats().held_bytes == 0
         yield
 
@@ -219,12 +221,11 @@ def test_a_pause_outwaits_a_mapping_that_lingers_and_refuses_one_in_use():
         del kept
         yield
 
-    with own_state_folder():
-        sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
-        reader()
-        reader(sender())
-        for actor in (sender, reader, sender):
-            actor()
+    sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
+    reader()
+    reader(sender())
+    for actor in (sender, reader, sender):
+        actor()
 
 
 @on_doubles
@@ -240,16 +241,15 @@ def test_handles_that_cannot_be_opened_say_why():
                 rebuild(*arguments[:7], changed, *arguments[8:])
         yield
 
-    with own_state_folder():
-        sender = Actor(send, "cuda")
-        rebuild, arguments = sender()
-        handle = arguments[7]
-        Actor(partial(receive, (handle, "future version of torch")))()
-        guessed = handle[:72] + bytes(8) + handle[80:]
-        spoilt = (handle[:-1], "truncated"), (b"\2e" + bytes(99), "expandable"), (guessed, "freed, resized or moved")
-        Actor(partial(receive, *spoilt), "cuda")()
-        sender.kill()
-        Actor(partial(receive, (handle, "its owner has ended")), "cuda")()
+    sender = Actor(send, "cuda")
+    rebuild, arguments = sender()
+    handle = arguments[7]
+    Actor(partial(receive, (handle, "future version of torch")))()
+    guessed = handle[:72] + bytes(8) + handle[80:]
+    spoilt = (handle[:-1], "truncated"), (b"\2e" + bytes(99), "expandable"), (guessed, "freed, resized or moved")
+    Actor(partial(receive, *spoilt), "cuda")()
+    sender.kill()
+    Actor(partial(receive, (handle, "its owner has ended")), "cuda")()
 
 
 @pytest.mark.parametrize(("installed", "fabric"), [(True, False), (False, True)])

@@ -19,8 +19,7 @@ from pagewell._core import ledger, spill
 
 @pytest.mark.parametrize("name", CASES)
 @with_torch
-def test_on_the_cpu(name, tmp_path):
-    os.chdir(tmp_path)
+def test_on_the_cpu(name):
     torch.set_num_threads(1)
     CASES[name]("cpu")
 
