@@ -5,18 +5,9 @@ import os
 import pty
 import subprocess
 import threading
-import time
 from pathlib import Path
 
-PATIENCE = 120  # Seconds. Only a failing test waits this long, so it allows for a loaded machine.
-
-
-def eventually(condition):
-    """For what another thread or process does in its own time."""
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)
+from watching import PATIENCE
 
 
 def state(pid):

@@ -15,9 +15,10 @@ from collections import OrderedDict
 from pathlib import Path
 
 import pytest
-from children import PATIENCE, Terminal, child, eventually, state
+from children import Terminal, child, state
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from watching import PATIENCE, eventually
 
 from pagewell._cli import app
 from pagewell._replay import ReplayError, console, load, plot

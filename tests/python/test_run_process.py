@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from children import PATIENCE, Terminal, child, eventually, state
+from children import Terminal, child, state
+from watching import PATIENCE, eventually
 
 RUN = [sys.executable, "-m", "pagewell", "run"]
 

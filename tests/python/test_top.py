@@ -11,8 +11,9 @@ from unittest import mock
 
 import pynvml
 import pytest
-from children import PATIENCE, Terminal, child, eventually
+from children import Terminal, child
 from prometheus_client.parser import text_string_to_metric_families
+from watching import PATIENCE, eventually
 
 from pagewell import _device_nvml, _ledger
 from pagewell._core import ledger
