@@ -69,7 +69,7 @@ class Peer:
         Path(name).write_bytes(ForkingPickler.dumps(tensors))
         yield
 
-    def attach(self, name: str) -> Any:
+    def attach(self, name: str, timeout: float) -> Any:
         return pickle.loads(Path(name).read_bytes())
 
     stats = staticmethod(pagewell.stats)

@@ -106,14 +106,15 @@ class Sampler:
 def serve(setup: Setup, address: str) -> None:
     torch.set_default_dtype(torch.bfloat16)
     sampler = None
-    Path(address).unlink(missing_ok=True)
+    if Path(address).is_socket():  # A server that was killed leaves it.
+        Path(address).unlink()
     with Listener(address) as listener:
         while True:  # For each trainer, until one finishes.
             policy = None
             with contextlib.suppress(EOFError, ConnectionError), listener.accept() as trainer:
                 while number := trainer.recv():  # The trainer has paused.
                     try:
-                        policy = policy or pagewell.attach("policy")  # The trainer's own tensors, not a copy.
+                        policy = policy or pagewell.attach("policy", timeout=PATIENCE)  # No copy is made.
                     except RuntimeError as error:
                         print(f"the trainer has gone: {error}", file=sys.stderr)
                         raise EOFError from None

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import forking
+import pytest
 import torch
 from actors import Actor
 
@@ -114,6 +115,17 @@ def with_deaths(device):
     colocate.learn = deadly(colocate.learn, "trainer")
     colocate.Sampler.sample = deadly(colocate.Sampler.sample, "server")
     colocate.main(["--device", device])
+
+
+def on_a_file(device):
+    Path("notes").write_text("kept")
+    with pytest.raises(OSError, match="in use"):
+        colocate.main(["--device", device, "--role", "server", "--socket", "notes"])
+    return Path("notes").read_text()
+
+
+def check_on_a_file(outcome, expected, device):
+    assert outcome.result() == "kept"
 
 
 def check_paused(outcome, expected, device):

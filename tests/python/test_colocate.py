@@ -36,3 +36,7 @@ def test_each_side_may_have_a_pid_namespace_of_its_own(passes):
 
 def test_either_side_may_be_killed_at_work_or_paused_and_rejoins(passes):
     passes("with_deaths")
+
+
+def test_a_file_named_as_the_socket_is_left_alone(passes):
+    passes("on_a_file")
