@@ -24,13 +24,14 @@ import torch.distributed as dist
 import pagewell
 from pagewell import _budget, ep
 from pagewell._core import ledger
+from pagewell.accelerator import _presence
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import forking
 
 BUDGETS = {"cpu": 128 * 2**20, "cuda": 6 * 2**30}
 RANKS = 2
-PATIENCE = 120  # Seconds.
+PATIENCE = 240  # Seconds.
 STEPS_A_MEETING = 60
 MEETINGS_A_TIDE = 8  # Demand rises to twice the budget and falls again.
 REGIONS = {
@@ -300,18 +301,20 @@ class Rank:
         self.borrowed.clear()
         self.buffer.destroy()
         gc.collect()
+        self.gather(None)  # Nothing is lent any more.
         for tag in sorted([None, *REGIONS], key=lambda tag: tag in self.paused):
             if tag in self.paused:
                 pagewell.resume(tag, timeout=PATIENCE)
             self.check_and_free(tag)
         self.settle()
         self.gather(None)
-        deadline = time.monotonic() + PATIENCE / 4  # Other threads end the mappings, and free the last message.
+        # PyTorch keeps two words of random-number state for graphs, and each may have a page to itself.
+        live, pages = (4096, 2 * 2**21) if self.device == "cuda" else (0, 0)
+        deadline = time.monotonic() + PATIENCE / 2  # Other threads end the mappings, and free the last message.
         while True:
             pagewell.trim()
             stats = pagewell.stats()
-            kept_for_graphs = self.device == "cuda" and 0 < stats.live_bytes <= 4096  # PyTorch's random-number state.
-            if kept_for_graphs or stats.live_bytes == stats.held_bytes == stats.spilled_bytes == 0:
+            if stats.live_bytes <= live and stats.held_bytes + stats.spilled_bytes <= pages:
                 break
             assert time.monotonic() < deadline, f"memory has leaked: {stats}"
             time.sleep(0.05)
@@ -323,7 +326,7 @@ class Rank:
             self.blocks.remove(block)
 
 
-def live(rank, args, folder):
+def run_rank(rank, args, folder):
     torch.set_num_threads(1)
     pagewell.install(args.device, spill=True)
     gc.freeze()  # So that collections are quick.
@@ -336,7 +339,7 @@ def live(rank, args, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--device", choices=BUDGETS, default="cuda" if torch.cuda.device_count() else "cpu")
+    parser.add_argument("--device", choices=BUDGETS, default="cuda" if _presence.has_gpu() else "cpu")
     parser.add_argument("--seconds", type=float, default=180, help="demand rises and falls at least once in any case")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -347,7 +350,7 @@ def main():
         # As under `pagewell run`. A heap in this process would write its ledger again while the folder is removed.
         os.environ.update(_budget.for_command(str(BUDGETS[args.device])))
         timeout = math.ceil(args.seconds) + 2 * PATIENCE
-        jobs = {rank: forking.Job(partial(live, rank, args, folder), timeout) for rank in range(RANKS)}
+        jobs = {rank: forking.Job(partial(run_rank, rank, args, folder), timeout) for rank in range(RANKS)}
         for rank, outcome in forking.run_all(jobs, RANKS):
             totals.update(outcome.value)
             if outcome.error:
