@@ -35,25 +35,25 @@ FOREIGN_HEADERS = [
 # The modules directly under `pagewell`, top first. Modules in one row may import each other.
 PYTHON_LAYERS = [
     ["__main__", "_cli"],
-    ["_boot", "_doctor*", "_metrics*", "_replace", "_replay", "_report*", "_run*", "_top*"],
-    ["allocator", "ep", "gpu_memory*", "_gpu_memory*", "memory_saver", "_memory_saver*"],
+    ["_boot", "_doctor", "_metrics", "_replay", "_run", "_top"],
+    ["allocator", "ep", "gpu_memory", "memory_saver"],
     [
         "__init__",
         "_api",
-        "_budget*",
+        "_budget",
         "_device*",
         "_install*",
         "_layer*",
-        "_ledger*",
-        "_npu*",
-        "_region*",
+        "_ledger",
+        "_npu",
+        "_region",
         "_share*",
         "_spill",
     ],
-    ["accelerator", "_accelerator*"],
+    ["accelerator"],
     ["_core", "_text"],
 ]
-WORKS_WITHOUT_PYTORCH = ["__main__", "_cli", "_replay", "_report*", "_text"]
+WORKS_WITHOUT_PYTORCH = ["__main__", "_cli", "_metrics", "_replay", "_run", "_text", "_top"]
 OUTSIDE_THE_PACKAGE = {"benchmarks", "examples", "scripts", "tests"}
 
 

@@ -20,9 +20,9 @@ def main() -> None:
             case ["--replace", names, *rest]:
                 replace.append(names)
             case ["--", program, *arguments]:
-                from pagewell._run import run
+                from pagewell._run.launch import run
 
-                run([program, *arguments], report, replace, budget, spill=spill)
+                run([program, *arguments], report, replace, budget, spill)
             case _:
                 from pagewell._cli import app
 

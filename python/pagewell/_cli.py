@@ -1,13 +1,13 @@
 """The command line. Each command loads its own code late, so that none pays for the others."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pagewell._doctor.command import doctor
-from pagewell._replay.command import replay
-from pagewell._top_commands import metrics, top
+from pagewell._text import printable
 
 app = typer.Typer(
     help="A compact heap for accelerator memory.",
@@ -36,12 +36,73 @@ def run(
     ] = None,
 ) -> None:
     """Run a command with every PyTorch process in it on the heap."""
-    from pagewell import _run
+    from pagewell._run import launch
 
-    _run.run(command, report, replace or [], budget, spill=spill)
+    launch.run(command, report, replace or [], budget, spill)
 
 
-app.command()(replay)
-app.command()(top)
-app.command()(metrics)
-app.command()(doctor)
+@app.command()
+def replay(
+    snapshot: Annotated[
+        Path,
+        typer.Argument(metavar="SNAPSHOT", readable=False, help="From torch.cuda.memory._dump_snapshot; may be gzip."),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="Draw memory over the trace (PNG, SVG or PDF).")
+    ] = None,
+    device: Annotated[
+        int | None, typer.Option(metavar="N", help="Replay this device alone. By default, all, the largest first.")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Show how much would spill past this budget, such as 20GiB.")
+    ] = None,
+) -> None:
+    """Show what pagewell would hold for a PyTorch memory snapshot. Needs no GPU."""
+    from pagewell._replay import console
+
+    raise typer.Exit(console.main(snapshot, as_json, plot, device, budget))
+
+
+@app.command()
+def top(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and end.")] = False) -> None:
+    """Show who holds each device: processes, budgets and regions. Ctrl-C ends it."""
+    from pagewell import _top
+
+    with _explaining_os_errors():
+        _top.main(as_json)
+
+
+@app.command()
+def metrics(
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="Serve them on 127.0.0.1. 0 picks a free port.")
+    ] = None,
+) -> None:
+    """Print what `top` shows in Prometheus's format, or serve it."""
+    from pagewell import _metrics
+
+    with _explaining_os_errors():
+        _metrics.main(port)
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the list.")] = False,
+    build: Annotated[bool, typer.Option("--build", help="Compile the PyTorch layers now. Needs no GPU.")] = False,
+) -> None:
+    """Check this machine, and say how to mend each problem. Fails only where `run` would."""
+    from pagewell._doctor import console
+
+    raise typer.Exit(console.main(as_json, build))
+
+
+@contextlib.contextmanager
+def _explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        typer.echo(printable(f"pagewell: {error}"), err=True)
+        raise typer.Exit(1) from None

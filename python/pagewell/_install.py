@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 import warnings
-from pathlib import Path
 from types import ModuleType
 
 from pagewell import _layer, _npu
@@ -13,6 +12,7 @@ from pagewell._layer_command import TorchBuild
 from pagewell.accelerator import _presence, _vendors
 
 SUPPORTED_MINORS = range(10, 15)
+SUPPORTED = f"PyTorch 2.{SUPPORTED_MINORS[0]} to 2.{SUPPORTED_MINORS[-1]}"
 
 _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
 
@@ -35,7 +35,7 @@ def install(kind: str) -> None:
         _npu.install()
         return
     check(kind)
-    path = _layer.obtain(kind, torch_build())
+    path = _layer.obtain(kind, TorchBuild.of(_import_torch()))
     try:
         entry = ctypes.PyDLL(str(path)).pagewell_install_layer
     except (OSError, AttributeError) as error:
@@ -54,7 +54,7 @@ def check(kind: str) -> None:
     torch = _import_torch()
     if not has_layer(str(torch.__version__)):
         raise InstallError(
-            f"pagewell supports PyTorch 2.10 to 2.14, and this is {torch.__version__}.",
+            f"pagewell supports {SUPPORTED}, and this is {torch.__version__}.",
             "Install one of those, or run without pagewell.",
         )
     if kind == "cuda":
@@ -71,14 +71,9 @@ def _import_torch() -> ModuleType:
         import torch
     except ImportError as error:
         raise InstallError(
-            f"pagewell.install() needs PyTorch, which cannot be imported: {error}.", "Install PyTorch 2.10 to 2.14."
+            f"pagewell.install() needs PyTorch, which cannot be imported: {error}.", f"Install {SUPPORTED}."
         ) from error
     return torch
-
-
-def torch_build() -> TorchBuild:
-    torch = _import_torch()
-    return TorchBuild(Path(torch.__path__[0]), str(torch.__version__), torch.version.git_version, torch.version.cuda)
 
 
 def nccl_hooks() -> list[str]:

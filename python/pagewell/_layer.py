@@ -28,7 +28,7 @@ _SHOWN_OUTPUT = 4000  # Characters. The first errors are the ones that matter.
 
 
 def obtain(kind: str, build: TorchBuild) -> Path:
-    """The layer for "cpu" or "cuda". Finding a cached one starts no process and writes nothing."""
+    """The layer for a kind of device. Finding a cached one starts no process and writes nothing."""
     layer = locate(kind, build)
     with _explaining(layer):
         if not layer.exists():

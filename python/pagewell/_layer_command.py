@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from pagewell._install_error import InstallError
 
@@ -20,6 +21,12 @@ class TorchBuild:
     version: str
     commit: str
     cuda: str | None
+
+    @staticmethod
+    def of(torch: ModuleType) -> "TorchBuild":
+        return TorchBuild(
+            Path(torch.__path__[0]), str(torch.__version__), torch.version.git_version, torch.version.cuda
+        )
 
 
 def compile_arguments(kind: str, build: TorchBuild, sources: Path) -> list[str]:

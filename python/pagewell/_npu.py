@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from pagewell import _layer, _layer_command
+from pagewell import _layer
 from pagewell._core import npu
+from pagewell._layer_command import TorchBuild
 
 _OLDEST = (2, 5)  # Before it, the stream that a hook is given has one type or another, by torch_npu's release.
 _PYTORCHS_OWN_STATS = (2, 13)
@@ -60,6 +61,5 @@ def _install() -> None:
 
 
 def _compiled_stats_hook(torch: ModuleType) -> int:
-    build = _layer_command.TorchBuild(Path(torch.__path__[0]), str(torch.__version__), torch.version.git_version, None)
-    hook = ctypes.CDLL(str(_layer.obtain("npu", build))).pagewell_npu_stats
+    hook = ctypes.CDLL(str(_layer.obtain("npu", TorchBuild.of(torch)))).pagewell_npu_stats
     return ctypes.cast(hook, ctypes.c_void_p).value or 0

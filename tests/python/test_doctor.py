@@ -215,7 +215,7 @@ def test_build_fills_the_cache_for_a_gpu_that_is_not_there_yet(tmp_path):
     status, checks = doctor("--build")
     assert status == 1 and "Delete" in checks["heap"]["remedy"]  # It loads what it built.
     compiler.unlink()
-    build = pagewell._install.torch_build()
+    build = _layer_command.TorchBuild.of(sys.modules["torch"])
     assert [_layer.obtain(kind, build).read_text() for kind in ("cpu", "cuda")] == ["junk\n"] * 2
     assert len(list((tmp_path / "cache").glob("npu-*/*.so"))) == 1
 

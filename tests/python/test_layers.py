@@ -39,7 +39,7 @@ def test_the_project_passes():
         ("src/capi/a.cpp", '#include "pagewell/pagewell.h"'),
         ("src/driver/a.cpp", "#include <cuda.h>"),
         ("python/bindings/a.cpp", '#include <nanobind/nanobind.h>\n#include "replay/x.h"'),
-        ("python/pagewell/_cli.py", "from pagewell._replay.command import replay"),
+        ("python/pagewell/_cli.py", "from pagewell._replay.console import main"),
         ("python/pagewell/_replay/a.py", "from .. import _core, stats\nfrom . import b"),
         ("python/pagewell/_api.py", "import torch\nfrom pagewell import _core, _layer"),
     ],
@@ -70,7 +70,7 @@ def test_allows(tmp_path, name, text):
         ("python/pagewell/_replay/a.py", "from .._cli import app", ":2: _replay may not import pagewell._cli"),
         ("python/pagewell/__init__.py", "from . import _cli", ":2: __init__ may not import pagewell._cli"),
         ("python/pagewell/_replay/a.py", "import torch.cuda", ":2: _replay must work without PyTorch"),
-        ("python/pagewell/_run.py", "import tests.helpers", ":2: the package may not import tests"),
+        ("python/pagewell/_run/a.py", "import tests.helpers", ":2: the package may not import tests"),
     ],
 )
 def test_refuses(tmp_path, name, text, complaint):

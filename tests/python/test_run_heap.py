@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 import pagewell
-from pagewell import _run_watch
+from pagewell._run import watch
 
 MIB = 2**20
 BOOT = Path(pagewell.__file__).with_name("_boot")
@@ -133,10 +133,10 @@ def test_failure_ends_a_launcher_that_would_wait_for_ever(run, bare_python):
 
 def test_parents_are_ended_before_their_children(monkeypatch):
     parents, ended = {7: 1, 5: 7, 6: 1, 3: 5, 2: 3}, []  # The pids have wrapped round.
-    monkeypatch.setattr(_run_watch, "_parent", parents.get)
+    monkeypatch.setattr(watch, "_parent", parents.get)
     listing = SimpleNamespace(listdir=lambda _: map(str, parents), kill=lambda pid, _: ended.append(pid))
-    monkeypatch.setattr(_run_watch, "os", listing)
-    _run_watch.Family(7).terminate()
+    monkeypatch.setattr(watch, "os", listing)
+    watch.Family(7).terminate()
     assert ended == [7, 5, 3, 2]
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pagewell._replace import REPLACEMENTS
+from pagewell._run.replace import REPLACEMENTS
 
 RUN = [sys.executable, "-m", "pagewell", "run"]
 

@@ -58,12 +58,13 @@ def require_cuda_heap() -> None:
 def install() -> None:
     try:
         import pagewell
-        from pagewell import _api, _run_record
+        from pagewell import _api
+        from pagewell._run import record
 
         pagewell.install(spill=SPILL)
         if _api._installed == {"cpu"}:
             sys.modules["torch"].cuda._lazy_call(require_cuda_heap)
-        _run_record.start(FOLDERS)
+        record.start(FOLDERS)
         if "torch_memory_saver" in REPLACED and "TMS_INIT_ENABLE" in os.environ:
             __import__(REPLACED["torch_memory_saver"])  # The variable covers tensors made before its own import.
     except Exception as error:

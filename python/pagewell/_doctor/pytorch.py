@@ -32,7 +32,7 @@ class Facts:
 def examine(build: bool) -> tuple[Facts, list[Finding]]:
     if importlib.util.find_spec("torch") is None:
         verdict = failure if build else warning
-        remedy = "Install PyTorch 2.10 to 2.14, or run the doctor in the environment that has it."
+        remedy = f"Install {_install.SUPPORTED}, or run the doctor in the environment that has it."
         return Facts(), [verdict("pytorch", f"{sys.executable} has no PyTorch", remedy, version=None)]
     results, trouble = Trial(_inspect, _PATIENCE).finish()
     facts = next((result for result in reversed(results) if isinstance(result, Facts)), Facts())
@@ -53,12 +53,10 @@ def _build_layers(build: TorchBuild) -> Iterator[Finding]:
     """Every one that this PyTorch could need, since an image is built where there is no device."""
     if not _install.has_layer(build.version):
         return  # An NPU does without, and on any other device the version is already a failure.
-    builds = {"cpu": build, "cuda": build} if build.cuda else {"cpu": build}
-    if importlib.util.find_spec("torch_npu"):
-        builds["npu"] = dataclasses.replace(build, cuda=None)
-    for kind, target in builds.items():
+    wanted = {"cpu": True, "cuda": build.cuda, "npu": importlib.util.find_spec("torch_npu")}
+    for kind in filter(wanted.get, wanted):
         try:
-            _layer.obtain(kind, target)
+            _layer.obtain(kind, build)
         except InstallError as error:
             yield failure("build", error.cause, error.remedy, kind=kind)
 
@@ -66,7 +64,7 @@ def _build_layers(build: TorchBuild) -> Iterator[Finding]:
 def _inspect() -> Iterator[Facts | Finding]:
     import torch
 
-    build = _install.torch_build()
+    build = TorchBuild.of(torch)
     facts = Facts(build, nccl_built_for=nccl.built_for(torch), nccl_loaded=nccl.loaded())
     yield facts
     target = f"CUDA {build.cuda}" if build.cuda else f"ROCm {torch.version.hip}" if torch.version.hip else "no GPU"

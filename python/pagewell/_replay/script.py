@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pagewell._replay import Progress, ReplayError
-from pagewell._replay.snapshot import GENERAL, HANDLES, MAX_BYTES, SIZES, Malformed, PoolId, Recording, integer, pool_id
+from pagewell._replay.snapshot import GENERAL, HANDLES, MAX_SIZE, SIZES, Malformed, PoolId, Recording, integer, pool_id
 
 MAX_STREAMS = 1024
 MAX_POOLS = 4096
@@ -96,7 +96,7 @@ class _Writer:
                 address, size, stream = event.get("addr"), event.get("size"), event.get("stream", 0)
                 if not (
                     type(address) is type(size) is type(stream) is int
-                    and 0 <= size <= MAX_BYTES
+                    and 0 <= size <= MAX_SIZE
                     and 0 <= address | stream < 1 << 64
                 ):
                     address, size = integer(event, "addr", HANDLES), integer(event, "size", SIZES)

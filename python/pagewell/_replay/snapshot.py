@@ -12,8 +12,8 @@ from pagewell._replay.load import HOW_TO_RECORD, TOO_LONG
 
 MAX_ENTRIES = 20_000_000  # Events, segments and blocks together.
 MAX_DEVICES = 256
-MAX_BYTES = 1 << 42  # Of one block or segment, and of all that is live at once.
-SIZES = range(MAX_BYTES + 1)
+MAX_SIZE = 1 << 42  # Of one block or segment, and of all that is live at once.
+SIZES = range(MAX_SIZE + 1)
 HANDLES = range(-(1 << 63), 1 << 64)  # Addresses and streams; some versions write them signed.
 _ANY_SHARING_ENTRIES = 1_000_000
 

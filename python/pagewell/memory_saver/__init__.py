@@ -15,9 +15,8 @@ from typing import Any
 import torch
 
 from pagewell import _api, _core, _region
-from pagewell import _memory_saver_switches as _switches
 from pagewell._core import region as _regions
-from pagewell.memory_saver import utils
+from pagewell.memory_saver import _switches, utils
 
 __all__ = ["TorchMemorySaver", "configure_subprocess", "torch_memory_saver"]
 

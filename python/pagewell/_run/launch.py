@@ -1,4 +1,4 @@
-"""`pagewell run`: starts the command with the boot folder on its path, watches it, and reports."""
+"""Starts the command with the boot folder on its path, watches it, and reports."""
 
 import contextlib
 import json
@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pagewell import _budget, _replace, _report
-from pagewell._run_child import Child, exit_as
-from pagewell._run_watch import Family
+from pagewell import _budget
+from pagewell._run.child import Child, exit_as
+from pagewell._run.replace import replacements
+from pagewell._run.report import gather, summary
+from pagewell._run.watch import Family
 from pagewell._text import printable
 
 # The statuses of env, timeout and the shells.
@@ -73,12 +75,7 @@ class _ReportFile:
 
 
 def run(
-    command: list[str],
-    report_path: Path | None,
-    replace: Sequence[str] = (),
-    budget: str | None = None,
-    *,
-    spill: bool = False,
+    command: list[str], report_path: Path | None, replace: Sequence[str], budget: str | None, spill: bool
 ) -> NoReturn:
     try:
         status = _run(command, _settings(replace, budget, spill), _ReportFile(report_path) if report_path else None)
@@ -92,7 +89,7 @@ def _settings(replace: Sequence[str], budget: str | None, spill: bool) -> dict[s
     """The options, as the variables that carry them to the command's processes."""
     try:
         settings = _budget.for_command(budget)
-        if pairs := _replace.pairs(replace):
+        if pairs := replacements(replace):
             settings["PAGEWELL_RUN_REPLACE"] = _before(" ".join(pairs), "PAGEWELL_RUN_REPLACE", " ")
     except ValueError as error:
         raise _RunError(str(error), _USAGE) from None
@@ -113,8 +110,8 @@ def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile 
         if report_file:
             report_file.clear()
         status, failures = _supervise(child, folder)
-        report = _report.build(folder, failures)
-    for line in _report.summary(report):
+        report = gather(folder, failures)
+    for line in summary(report):
         _say(line)
     if report_file:
         report_file.write(report)
@@ -123,7 +120,7 @@ def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile 
 
 def _environment(folder: Path) -> dict[str, str]:
     """How the command's processes find us. `_boot/sitecustomize.py` acts on it."""
-    boot = str(Path(__file__).absolute().with_name("_boot"))
+    boot = str(Path(__file__).absolute().parents[1] / "_boot")
     return os.environ | {
         "PYTHONPATH": _before(boot, "PYTHONPATH", os.pathsep),
         "PAGEWELL_RUN_BOOT": boot,

@@ -9,7 +9,7 @@ from pagewell._text import size_text
 _SUMMARY_ROWS = 8
 
 
-def build(folder: Path, failures: list[str]) -> dict[str, Any]:
+def gather(folder: Path, failures: list[str]) -> dict[str, Any]:
     """The largest heap's figures on top, and one entry for each other process and device beside them."""
     records = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
     heaps = [

@@ -11,7 +11,7 @@ REPLACEMENTS = {
 }
 
 
-def pairs(values: Sequence[str]) -> list[str]:
+def replacements(values: Sequence[str]) -> list[str]:
     """Gives `theirs=ours` for each name in `values`, which may be lists with commas. Raises ValueError."""
     chosen = []
     for name in (name.strip() for value in values for name in value.split(",")):
