@@ -1,6 +1,7 @@
 // The life of a block.
 #include <limits>
 
+#include "base/finally.h"
 #include "heap/state.h"
 
 namespace pagewell {
@@ -23,7 +24,7 @@ Address Heap::allocate(const Request& request) {
   HeapState& heap = *state_;
   const std::scoped_lock lock{heap.mutex};
   if (request.size > heap.largest_block) [[unlikely]] {
-    heap.refuse(request.size, concat("the device has only ", heap.device_total, " in all"));
+    heap.refuse(request, concat("the device has only ", heap.device_total, " in all"));
   }
   if (heap.deferred.any()) [[unlikely]] {
     heap.collect_deferred(false);
@@ -33,16 +34,12 @@ Address Heap::allocate(const Request& request) {
   heap.owned.prepare();
   Span* block = nullptr;
   try {
-    block = heap.place(arena_for(lane, size), size, heap.usual_effort());
+    block = heap.place_or_refuse(lane, request, size);
   } catch (const Error& error) {
-    if (error.code() == Code::wrong_state) {
-      // A stream is capturing, and nobody said so.
-      block = heap.place(arena_for(lane, size), size, Effort::quiet);
-    } else if (error.code() == Code::out_of_memory) {
-      block = heap.place_after_refusal(lane, request, size, error.what());
-    } else {
-      throw;
-    }
+    if (error.code() != Code::wrong_state) throw;
+    heap.unannounced_capture = true;
+    const Finally forget{[&] { heap.unannounced_capture = false; }};
+    block = heap.place_or_refuse(lane, request, size);
   }
   return heap.hand_out(*block, request.size);
 }
@@ -126,6 +123,15 @@ Span* HeapState::place_at(Arena& arena, const Spot& spot, Bytes size, Effort eff
   return block;
 }
 
+Span* HeapState::place_or_refuse(Lane& lane, const Request& request, Bytes size) {
+  try {
+    return place(arena_for(lane, size), size, usual_effort());
+  } catch (const Error& error) {
+    if (error.code() != Code::out_of_memory) throw;
+    return place_after_refusal(lane, request, size, error.what());
+  }
+}
+
 Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause) {
   ++stats.retries;
   collect_deferred(true);
@@ -145,7 +151,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
   };
   if (Span* const block = try_arenas()) return block;
 
-  if (!timelines.capturing()) {
+  if (!capturing()) {
     std::vector<Extent*> abandoned = unused_extents();
     std::erase_if(abandoned, [](const Extent* extent) { return extent->arena->source == nullptr; });
     Bytes within_reach = pages.room() + stats.idle_bytes;
@@ -163,7 +169,7 @@ Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes s
     if (Span* const block = try_arenas()) return block;
   }
   if (Span* const block = spill(request, size, cause)) return block;
-  refuse(request.size, cause);
+  refuse(request, cause);
 }
 
 Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
@@ -222,7 +228,7 @@ void HeapState::complete_free(Span& block) noexcept {
 }
 
 void HeapState::collect_deferred(bool wait) {
-  if (!timelines.capturing()) deferred.collect(wait, [this](Span& block) { complete_free(block); });
+  if (!capturing()) deferred.collect(wait, [this](Span& block) { complete_free(block); });
 }
 
 }  // namespace pagewell

@@ -9,7 +9,8 @@ Bytes HeapState::pinned_bytes() {
   return pinned;
 }
 
-void HeapState::refuse(Bytes requested, const std::string& cause) {
+void HeapState::refuse(const Request& request, const std::string& cause) {
+  const Bytes requested = request.size;
   ++stats.failures;
   const Bytes held{stats.held_bytes.all.current};
   const Bytes pinned = pinned_bytes();
@@ -32,7 +33,11 @@ void HeapState::refuse(Bytes requested, const std::string& cause) {
   if (possible && pages.limit) remedy += concat(", or raise the limit of ", *pages.limit);
   if (possible && pinned >= requested) remedy += ", or delete graphs and memory pools that are no longer needed";
   if (possible && !pages.limit && crowded) remedy += ", or stop other programs on the device";
-  if (timelines.capturing() && stats.idle_bytes > 0_B) {
+  if (possible && capabilities.asynchronous && capabilities.host_pages && pages.host_limit == 0_B &&
+      may_spill(request)) {
+    remedy += ", or let tensors spill to host memory with `pagewell run --spill`";
+  }
+  if (capturing() && stats.idle_bytes > 0_B) {
     remedy += ". Idle pages may be out of reach during a graph capture: empty the cache before it";
   }
   throw Error{Code::out_of_memory,

@@ -42,7 +42,7 @@ void Heap::release_host_pages() {
 }
 
 Span* HeapState::spill(const Request& request, Bytes size, std::string& cause) {
-  if (pages.host_limit == 0_B || request.pool != PoolId{} || memory_of(request.region) != Memory::paged) return nullptr;
+  if (pages.host_limit == 0_B || !may_spill(request)) return nullptr;
   Lane& lane = lane_for(request, true);
   try {
     Span* const block = place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());

@@ -74,21 +74,23 @@ struct HeapState {
   Lane& lane_for(const Request& request, bool spills = false);
   Span* place(Arena& arena, Bytes size, Effort effort);
   Span* place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort);
+  Span* place_or_refuse(Lane& lane, const Request& request, Bytes size);
   Span* place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause);
   Address hand_out(Span& block, Bytes requested) noexcept;
   void take_back(Span& block) noexcept;
   void free_after_streams(Span& block) noexcept;
   void complete_free(Span& block) noexcept;
   void collect_deferred(bool wait);
-  [[nodiscard]] Effort usual_effort() const { return timelines.capturing() ? Effort::quiet : Effort::usual; }
-  [[nodiscard]] Effort last_effort() const { return timelines.capturing() ? Effort::quiet : Effort::desperate; }
+  [[nodiscard]] bool capturing() const { return timelines.capturing() || unannounced_capture; }
+  [[nodiscard]] Effort usual_effort() const { return capturing() ? Effort::quiet : Effort::usual; }
+  [[nodiscard]] Effort last_effort() const { return capturing() ? Effort::quiet : Effort::desperate; }
 
   // spill.cpp
   /// Null if it cannot, with the reason added to `cause`.
   Span* spill(const Request& request, Bytes size, std::string& cause);
 
   // out_of_memory.cpp
-  [[noreturn]] void refuse(Bytes requested, const std::string& cause);
+  [[noreturn]] void refuse(const Request& request, const std::string& cause);
   [[nodiscard]] Bytes pinned_bytes();
 
   // pools.cpp
@@ -138,11 +140,16 @@ struct HeapState {
   std::map<LeaseId, LeaseRecord> leases;
   std::uint64_t leases_made = 0;
   std::uint64_t blocks_made = 0;
-  Epoch offer = 0;  // The whole device's epoch that `spare_idle` awaits, if any.
+  Epoch offer = 0;                   // The whole device's epoch that `spare_idle` awaits, if any.
+  bool unannounced_capture = false;  // The driver has told the allocation under way that a stream is capturing.
   std::set<RegionId> paused_regions;
   std::map<LaneKey, Lane> lanes;
   std::pair<const LaneKey, Lane>* latest_lane = nullptr;
 };
+
+inline bool may_spill(const Request& request) {
+  return request.pool == PoolId{} && memory_of(request.region) == Memory::paged;
+}
 
 inline Block describe(const Span& block) {
   const Arena& arena = *block.extent->arena;

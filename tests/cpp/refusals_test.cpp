@@ -38,6 +38,18 @@ TEST(OutOfMemory, NamesTheRequestTheBytesTheLimitAndARemedy) {
   bed.written(768_MiB);
 }
 
+TEST(OutOfMemory, SuggestsSpillOnlyWhereItWouldHelp) {
+  Testbed bed{pausable_capabilities, 1_GiB};
+  const Bytes page = pausable_capabilities.large_page;
+  bed.heap->set_limit(page);
+  bed.heap->acquire_pool(pool);
+  const auto suggests_nothing = ThrowsMessage<Error>(::testing::Not(HasSubstr("--spill")));
+  EXPECT_THAT([&] { bed.written(page * 4); }, fails_with(Code::out_of_memory, "--spill"));
+  EXPECT_THAT([&] { bed.written(page * 4, {}, {}, pool); }, suggests_nothing);
+  bed.heap->set_spill_limit(page);
+  EXPECT_THAT([&] { bed.written(page * 4); }, suggests_nothing);
+}
+
 TEST(OutOfMemory, BlamesOtherProgramsWhenTheyFillTheDevice) {
   Testbed bed{cuda_capabilities, 1_GiB};
   const auto other = bed.device.open_source();

@@ -118,6 +118,17 @@ TEST_P(StreamOrder, SurvivesACaptureThatNobodyAnnounced) {
   EXPECT_TRUE(bed.device.holds(block, Tag{1}));
 }
 
+TEST_P(StreamOrder, ExplainsARefusalDuringACaptureThatNobodyAnnounced) {
+  heap.free(bed.written(256_MiB, stream_b).start);
+  bed.written(512_MiB, stream_b);
+  bed.machine.begin_capture({0, stream_a}, Capture::unannounced);
+  const auto too_much = [&] { heap.allocate({.size = 768_MiB, .stream = {stream_a}}); };
+  EXPECT_THAT(too_much, fails_with(Code::out_of_memory, "Tried to allocate 768.00 MiB"));
+  bed.machine.end_capture({0, stream_a});
+  EXPECT_EQ(heap.stats().failures, 1U);
+  bed.written(512_MiB, stream_a);
+}
+
 INSTANTIATE_TEST_SUITE_P(Heap, StreamOrder, ::testing::Bool(),
                          [](const auto& aliasing) { return aliasing.param ? "Aliasing" : "NoAliasing"; });
 
