@@ -42,7 +42,7 @@ std::uint32_t Backing::attach(Extent& extent, Bytes offset, Bytes size, Effort e
   if (slots.first == slots.last && extent.backed(slots.first)) {
     Slot& slot = extent.slots[slots.first];
     ++slot.blocks;
-    return slot.page->home.view;
+    return slot.view;
   }
   // Host pages that are still mapped here must not tempt a block that could have the device's.
   for (std::uint32_t view = 0; view < extent.views.size() && !extent.arena->spills; ++view) {
@@ -81,7 +81,9 @@ void Backing::occupy(Extent& extent, std::uint32_t view, SlotRange slots) noexce
 
 void Backing::employ(Site site) noexcept {
   Page& page = *mapping_at(site).page;
-  site.extent->slots[site.slot].page = &page;
+  Slot& slot = site.extent->slots[site.slot];
+  slot.page = &page;
+  slot.view = static_cast<std::uint16_t>(site.view);
   pages_->employ(page, site);
   site.extent->arena->backed += page.size;
 }

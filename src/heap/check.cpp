@@ -74,7 +74,7 @@ Bytes check_slots(Extent& extent, const std::vector<std::uint32_t>& blocks, Tota
     if (slot.page == nullptr) continue;
     require(slot.blocks > 0 || extent.arena->pinned, "an empty slot keeps a page only in a pool");
     require(slot.page->busy && totals.backing.insert(slot.page).second, "a page backs one slot");
-    require(slot.page->home.extent == &extent && slot.page->home.slot == index, "a busy page is shown at its slot");
+    require(slot.page->home == Site{&extent, slot.view, index}, "a busy page is shown at its slot");
     require(slot.page->tier == Tier::device || extent.arena->spills, "only a lane for spilling has host pages");
     backed += slot.page->size;
   }

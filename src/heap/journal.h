@@ -52,7 +52,7 @@ void for_each_guest_part(const Span& block, Visit visit) {
   if (extent.views.size() == 1) return;
   const auto [first, last] = extent.slots_under(block.offset, block.size);
   for (std::uint32_t slot = first; slot <= last; ++slot) {
-    const std::uint32_t view = extent.slots[slot].page->home.view;
+    const std::uint32_t view = extent.slots[slot].view;
     if (view == block.view) continue;
     const Bytes start = std::max(block.offset, extent.page_size() * slot);
     visit(view, start, std::min(block.end(), extent.page_size() * (slot + 1U)) - start);

@@ -84,9 +84,10 @@ struct View {
 };
 
 struct Slot {
-  Page* page = nullptr;  // Its `home` is a site of this slot.
+  Page* page = nullptr;
   std::uint32_t blocks = 0;
-  bool paused = false;  // It gave its page up, and a resume must bring one.
+  std::uint16_t view = 0;  // Where the page has its `home`. Most allocations then need not fetch its record.
+  bool paused = false;     // It gave its page up, and a resume must bring one.
 };
 
 /// Slots `first` to `last`, inclusive.
