@@ -44,7 +44,7 @@ test-python: install
 	$(VENV) python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --timeout=900 $(ARGS)
 
 demo: $(ENVIRONMENT)
-	$(IN_ENVIRONMENT) python examples/demo.py $(ARGS)
+	@$(IN_ENVIRONMENT) python examples/demo.py $(ARGS)
 
 bench-heap: .venv/has-tools
 	@$(NEED) libbenchmark-dev
@@ -114,19 +114,21 @@ clean:
 
 .venv/has-tools: requirements-dev.txt
 	@$(NEED) g++ python3-venv python3-dev
-	$(PYTHON) -m venv .venv
-	$(VENV) python -m pip install --quiet --constraint $< cmake ninja nvidia-cuda-runtime
-	touch $@
+	@echo "Making .venv, with the build tools"
+	@$(PYTHON) -m venv .venv
+	@$(VENV) python -m pip install --quiet --constraint $< cmake ninja nvidia-cuda-runtime
+	@touch $@
 
 .venv/has-all: .venv/has-tools
 	@echo "Installing PyTorch and the other Python packages (a download of about 3 GB)"
-	$(VENV) python -m pip install --quiet --no-deps --no-compile --requirement requirements-dev.txt
-	touch $@
+	@$(VENV) python -m pip install --quiet --no-deps --no-compile --requirement requirements-dev.txt
+	@touch $@
 
 # Folders are listed too, so that removing a file counts as a change.
 .venv/has-pagewell: .venv/has-all CMakeLists.txt pyproject.toml $(shell find cmake include python/bindings src)
-	$(VENV) $(INSTALL) --editable . --config-settings build-dir=build/python
-	touch $@
+	@echo "Compiling pagewell (a few minutes, the first time)"
+	@$(VENV) $(INSTALL) --editable . --config-settings build-dir=build/python
+	@touch $@
 
 install: .venv/has-pagewell
 

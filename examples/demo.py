@@ -13,6 +13,9 @@ from rich.table import Table
 
 Figures = dict[str, Any]
 
+PAGEWELL = sys.executable, "-m", "pagewell"
+SNAPSHOT = Path(__file__).resolve().parents[1] / "benchmarks/traces/generate.pickle.gz"
+
 
 def train(steps: int, *launcher: str) -> Figures:
     command = [*launcher, sys.executable, str(Path(__file__).with_name("demo_train.py")), "--steps", str(steps)]
@@ -26,7 +29,7 @@ def train(steps: int, *launcher: str) -> Figures:
 def train_on_heap(steps: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        figures = train(steps, sys.executable, "-m", "pagewell", "run", "--report", str(path), "--")
+        figures = train(steps, *PAGEWELL, "run", "--report", str(path), "--")
         report = json.loads(path.read_text())
     return figures | {"live": report["peak_live_bytes"], "held": report["peak_held_bytes"]}
 
@@ -52,7 +55,7 @@ def comparison(native: Figures, ours: Figures) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=16, help="of training, in each run")
     steps = parser.parse_args().steps
     if steps < 2:
         parser.error("--steps must be at least 2, since the first step is not timed")
@@ -60,18 +63,20 @@ def main() -> None:
     console = Console(highlight=False, markup=False)
     console.print("Training on PyTorch's allocator...")
     native = train(steps)
-    console.print("Training under `pagewell run` (the first time, this compiles a small layer for your PyTorch)...")
+    console.print("Training under `pagewell run`...")
     ours = train_on_heap(steps)
 
     console.print(comparison(native, ours))
-    if "resident" in native:
-        console.print(
-            "On a CPU, PyTorch uses malloc, which keeps no count of tensors and returns large blocks at once, so "
-            "expect little saving here. The memory that pagewell saves is what PyTorch's GPU allocator caches."
-        )
     if native["losses"] != ours["losses"]:
         sys.exit(f"The losses differ:\n{native['losses']}\n{ours['losses']}")
     console.print(f"All {steps} losses are identical. The times are from one run each.")
+    if "resident" in native:
+        console.print(
+            "\nOn a CPU, PyTorch uses malloc, which keeps no count of tensors and returns large blocks at once, so "
+            "there is little to save. pagewell saves what PyTorch's GPU allocator caches. Here is `pagewell replay` "
+            "of text generation that was recorded on a GPU:\n"
+        )
+        subprocess.run([*PAGEWELL, "replay", SNAPSHOT], check=True)
 
 
 if __name__ == "__main__":
