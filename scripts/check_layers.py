@@ -39,9 +39,10 @@ PYTHON_LAYERS = [
     ["allocator", "ep", "gpu_memory", "memory_saver"],
     [
         "__init__",
-        "_api",
+        "_arguments",
         "_budget",
         "_device*",
+        "_heap",
         "_install*",
         "_layer*",
         "_ledger",

@@ -1,10 +1,29 @@
 """A compact heap for accelerator memory that replaces PyTorch's allocator."""
 
-from pagewell._api import RegionStats, Stats, install, stats, trim
+from typing import TYPE_CHECKING
+
 from pagewell._budget import available_bytes, startup_lock
 from pagewell._region import pause, region, resume
 from pagewell._share import Offer, attach, publish
-from pagewell._spill import unspill
+
+if TYPE_CHECKING:
+    from pagewell._heap import RegionStats, Stats, stats, trim, unspill
+    from pagewell._install import install
+else:
+
+    def __getattr__(name: str) -> object:
+        """These two modules take longer to import than all the rest, so they wait for their first use."""
+        if name == "install":
+            from pagewell import _install as home
+        elif name in __all__:
+            from pagewell import _heap as home
+        else:
+            raise AttributeError(f"module 'pagewell' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Offer",

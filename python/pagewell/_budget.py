@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pagewell import _api
+from pagewell import _arguments, _devices
 from pagewell._core import ledger, state_folder
 
 if TYPE_CHECKING:
     import torch
 
     from pagewell._device_nvml import Gpu
+
+_locked: set[tuple[int, str]] = set()  # The thread and the UUID of each start-up lock that this process holds.
+os.register_at_fork(after_in_child=_locked.clear)
 
 
 def available_bytes(device: str | int | torch.device | None = None) -> int:
@@ -28,7 +32,7 @@ def available_bytes(device: str | int | torch.device | None = None) -> int:
 def startup_lock(*devices: str | int | torch.device, timeout: float = 3600) -> Iterator[None]:
     """Let one process at a time into the block, for these devices or the current one. It is not re-entrant.
 
-    Raises TimeoutError, naming the holder, after `timeout` seconds.
+    Raises TimeoutError, naming the holder, after `timeout` seconds, and RuntimeError if this thread is the holder.
     """
     places = [_locate(device) for device in devices or [None]]
     gpus = _visible_gpus() if any(kind == "cuda" for kind, _ in places) else None
@@ -38,18 +42,18 @@ def startup_lock(*devices: str | int | torch.device, timeout: float = 3600) -> I
             return ledger.host()[0]
         return gpus[index].uuid if kind == "cuda" and gpus and index < len(gpus) else ledger.uuid(kind, index)
 
+    uuids = [uuid(*place) for place in places]
+    mine = {(threading.get_ident(), one) for one in uuids}
+    if mine & _locked:
+        raise RuntimeError("this thread already holds the start-up lock, and would wait for itself. Take it once.")
     lock = ledger.StartupLock()
-    lock.acquire([uuid(*place) for place in places], seconds(timeout))
+    lock.acquire(uuids, _arguments.seconds(timeout))
+    _locked.update(mine)
     try:
         yield
     finally:
+        _locked.difference_update(mine)
         lock.release()
-
-
-def seconds(timeout: object) -> float:
-    if not isinstance(timeout, int | float):
-        raise TypeError(f"a timeout is a number of seconds, not {type(timeout).__name__}. For no limit, use math.inf.")
-    return timeout
 
 
 def checked(budget: object) -> bytes:
@@ -62,11 +66,18 @@ def checked(budget: object) -> bytes:
     return text
 
 
+def _from_environment() -> bytes | None:
+    try:
+        return checked(budget) if (budget := os.environ.get("PAGEWELL_BUDGET")) else None
+    except ValueError as error:
+        raise ValueError(f"PAGEWELL_BUDGET: {error}") from None
+
+
 def reserve(kind: str, index: int | None, budget: bytes | None) -> None:
     """Reserves at once if it is known which device the program will use. With no budget, PAGEWELL_BUDGET counts."""
-    check_folder()
+    _check_folder()
     gpu = None
-    wanted = budget or ((default := os.environ.get("PAGEWELL_BUDGET")) and checked(default))
+    wanted = budget or _from_environment()
     if kind == "cuda" and wanted and (gpus := _visible_gpus()):
         if index is not None and index >= len(gpus):
             raise ValueError(f"cuda:{index} cannot have a budget: the last visible GPU is cuda:{len(gpus) - 1}.")
@@ -79,7 +90,7 @@ def withdraw(kind: str) -> None:
     ledger.withdraw(kind)
 
 
-def check_folder() -> None:
+def _check_folder() -> None:
     """A folder that was named on purpose has to work. Without a budget, the default one need not."""
     if name := os.environ.get("PAGEWELL_STATE_DIR"):
         folder = state_folder.prepare()
@@ -89,12 +100,13 @@ def check_folder() -> None:
 
 def for_command(budget: str | None) -> dict[str, str]:
     """The variables that make a command's processes share one budget. Refuses now one that surely does not fit."""
-    check_folder()
-    if budget is None:
-        budget = os.environ.get("PAGEWELL_BUDGET")
-        if not budget or os.environ.get("PAGEWELL_RUN_BUDGET", "").partition(" ")[2] == budget:
-            return {}
-    text = checked(budget)
+    _check_folder()
+    text = _from_environment() if budget is None else checked(budget)
+    if text is None or (
+        budget is None and os.environ.get("PAGEWELL_RUN_BUDGET", "").partition(" ")[2] == text.decode()
+    ):
+        return {}  # There is none, or an outer `run` has shared it already.
+    budget = text.decode()
     gpus = _visible_gpus()
     if gpus and len(gpus) == 1:
         ledger.check_fit(text, _facts(gpus, 0))
@@ -114,8 +126,8 @@ def _facts(gpus: list[Gpu], index: int) -> tuple[int, str, int]:
 
 
 def _locate(device: str | int | torch.device | None) -> tuple[str, int]:
-    if device is None and not _api._installed:
+    if device is None and not _devices.installed:
         from pagewell import _install
 
         device = _install.default_kind()
-    return _api._locate(device)
+    return _devices.locate(device)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from pagewell._run.replace import REPLACEMENTS
 from pagewell._text import printable
 
 app = typer.Typer(
@@ -15,13 +16,36 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"pagewell {version('pagewell')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _device_number(text: str) -> int:
+    try:
+        return int(text.removeprefix("cuda:").removeprefix("npu:"))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a device. Give its number, as in 0 or cuda:0.") from None
 
 
 # Options end at the command's name, so that the command's own options need no `--` before them.
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", hidden=True)],
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the peaks here as JSON.")
     ] = None,
@@ -32,10 +56,16 @@ def run(
         bool, typer.Option("--spill", help="Use host memory for what passes the budget or the device's memory.")
     ] = False,
     replace: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Have these imports give pagewell's modules.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...", help=f"Have these imports give pagewell's modules: {', '.join(REPLACEMENTS)}."
+        ),
     ] = None,
 ) -> None:
-    """Run a command with every PyTorch process in it on the heap."""
+    """Run a command with every PyTorch process in it on the heap.
+
+    For example: pagewell run --budget 40% -- python train.py
+    """
     from pagewell._run import launch
 
     launch.run(command, report, replace or [], budget, spill)
@@ -49,10 +79,14 @@ def replay(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the table.")] = False,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", readable=False, help="Draw memory over the trace (PNG, SVG or PDF).")
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="Draw memory over the trace (PNG, JPEG, SVG or PDF)."),
     ] = None,
     device: Annotated[
-        int | None, typer.Option(metavar="N", help="Replay this device alone. By default, all, the largest first.")
+        int | None,
+        typer.Option(
+            metavar="N", parser=_device_number, help="Replay this device alone. By default, all, the largest first."
+        ),
     ] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Show how much would spill past this budget, such as 20GiB.")

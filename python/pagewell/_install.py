@@ -1,20 +1,55 @@
 """Decides whether and where the heap can be installed, and installs it."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import re
 import warnings
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from pagewell import _layer, _npu
+from pagewell import _arguments, _budget, _devices, _layer, _npu, _spill
 from pagewell._install_error import InstallError
 from pagewell._layer_command import TorchBuild
 from pagewell.accelerator import _presence, _vendors
+
+if TYPE_CHECKING:
+    import torch
 
 SUPPORTED_MINORS = range(10, 15)
 SUPPORTED = f"PyTorch 2.{SUPPORTED_MINORS[0]} to 2.{SUPPORTED_MINORS[-1]}"
 
 _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
+
+
+def install(
+    device: str | int | torch.device | None = None, *, budget: str | int | None = None, spill: bool = False
+) -> None:
+    """Make the heap PyTorch's allocator for "cuda" or "npu" (every such device), or "cpu". None picks for you.
+
+    Call it before the first use of the device. It initialises no device, and calling it again is harmless.
+    Raises RuntimeError if the heap cannot be installed, and PyTorch's allocator then stays.
+
+    `budget`, such as "20GiB" or "40%", is a cap and a reservation on each device that the process uses, or on the one
+    that `device` numbers. It defaults to PAGEWELL_BUDGET. MemoryError names the holders if it does not fit.
+
+    With `spill`, what passes the budget or the device's memory goes to host memory. It then stays on.
+    """
+    kind, index = (None, None) if device is None else _devices.parse(device)
+    amount = None if budget is None else _budget.checked(budget)
+    spill = _arguments.flag("spill", spill)
+    kind = kind or default_kind()
+    if amount or kind not in _devices.installed:
+        _budget.reserve(kind, index, amount)
+    try:
+        _spill.configure(kind, wanted=spill, budgeted=amount is not None)
+        if kind not in _devices.installed:
+            _replace_allocator(kind)
+            _devices.installed.add(kind)
+    finally:
+        if kind not in _devices.installed:
+            _budget.withdraw(kind)
 
 
 def default_kind() -> str:
@@ -30,7 +65,7 @@ def default_kind() -> str:
     return vendor.device_type
 
 
-def install(kind: str) -> None:
+def _replace_allocator(kind: str) -> None:
     if kind == "npu":
         _npu.install()
         return
@@ -98,8 +133,9 @@ def _check_cuda(torch: ModuleType) -> None:
         cause = "PyTorch has already initialised CUDA, so its allocator stays"
         remedy = "Call pagewell.install() before the first use of CUDA, or start the program with `pagewell run`."
     elif not _presence.has_gpu():
-        cause = "no NVIDIA GPU is visible"
-        remedy = "Check the driver, CUDA_VISIBLE_DEVICES and SLIME_ACCELERATOR, or use the device 'cpu'."
+        asker = ", though SLIME_ACCELERATOR asks for one" if _vendors.requested_name() == "cuda" else ""
+        cause = f"no NVIDIA GPU is visible{asker}"
+        remedy = "Check the driver and CUDA_VISIBLE_DEVICES, or use the device 'cpu'."
     elif os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
         cause = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 asks for cudaMalloc instead of a heap"
         remedy = "Unset it to use pagewell."

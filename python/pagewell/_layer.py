@@ -54,8 +54,8 @@ def rehearse(kind: str, build: TorchBuild) -> None:
         with tempfile.TemporaryDirectory(prefix=".pagewell-", dir=existing) as scratch:
             source = Path(scratch, "trial.cpp")
             source.write_text('#include "base/units.h"\n#include <span>\nstd::span<int> numbers;\n')
-            arguments = [*_layer_command.FLAGS, "-I", str(SOURCES), str(source), "-o", f"{source}.so"]
-            _compile([*_require_compiler(build), *arguments], scratch)
+            arguments = [*_layer_command.FLAGS, "-I", str(SOURCES), str(source)]
+            _compile([*_require_compiler(build), *arguments], source.with_suffix(".so"))
 
 
 @contextlib.contextmanager
@@ -64,8 +64,8 @@ def _explaining(layer: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InstallError(
-            f"pagewell cannot build its PyTorch layer in {layer.parent}: {error}.",
-            "Set PAGEWELL_CACHE_DIR to a folder that you can write to, and check CXX.",
+            f"pagewell cannot build its PyTorch layer in {layer.parent}: {error.strerror}.",
+            "Set PAGEWELL_CACHE_DIR to a folder that you can write to.",
         ) from None
 
 
@@ -134,24 +134,29 @@ def _build_once(layer: Path, compiler: list[str], kind: str, build: TorchBuild) 
         # A folder for each attempt: the compiler of a killed one may still be writing.
         with tempfile.TemporaryDirectory(prefix="building-", dir=layer.parent) as scratch:
             output = Path(scratch, "layer.so")
-            _compile([*compiler, *arguments, "-o", str(output)], scratch)
+            _compile([*compiler, *arguments], output)
             with open(output, "rb") as file:
                 os.fsync(file.fileno())
             output.replace(layer)
 
 
-def _compile(command: list[str], scratch: str) -> None:
-    result = subprocess.run(
-        command,
-        env={**os.environ, "TMPDIR": scratch},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    )
-    if result.returncode != 0:
+def _compile(command: list[str], output: Path) -> None:
+    command = [*command, "-o", str(output)]
+    remedy = "It needs a C++20 compiler, such as g++ 12 or newer; CXX names one."
+    try:
+        result = subprocess.run(
+            command,
+            env={**os.environ, "TMPDIR": str(output.parent)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+    except OSError as error:
+        raise InstallError(f"pagewell cannot start the compiler {command[0]}: {error.strerror}.", remedy) from None
+    if result.returncode != 0 or not output.exists():
         raise InstallError(
             f"pagewell cannot compile its PyTorch layer (exit status {result.returncode}).\n"
             f"{shlex.join(command)}\n{result.stdout[:_SHOWN_OUTPUT]}",
-            "It needs a C++20 compiler, such as g++ 12 or newer; CXX names one.",
+            remedy,
         )

@@ -6,15 +6,13 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from pagewell import _layer
+from pagewell import _devices, _layer
 from pagewell._core import npu
 from pagewell._layer_command import TorchBuild
 
 _OLDEST = (2, 5)  # Before it, the stream that a hook is given has one type or another, by torch_npu's release.
 _PYTORCHS_OWN_STATS = (2, 13)
 _STATS = "set_get_device_stats_fn"
-
-_installed = False
 
 
 def install() -> None:
@@ -26,7 +24,6 @@ def install() -> None:
 
 
 def _install() -> None:
-    global _installed
     torch = importlib.import_module("torch")
     try:
         torch_npu = importlib.import_module("torch_npu")
@@ -34,7 +31,7 @@ def _install() -> None:
         raise RuntimeError(
             f"{error}. Install torch_npu and source CANN's set_env.sh, or use the device 'cpu'."
         ) from error
-    if _installed:  # Under `pagewell run`, that import has done it.
+    if "npu" in _devices.installed:  # Under `pagewell run`, that import has done it.
         return
     version = tuple(map(int, re.findall("[0-9]+", str(torch.__version__))[:2]))
     if torch_npu.npu.is_initialized():
@@ -57,7 +54,6 @@ def _install() -> None:
         if hasattr(setters, name):  # Releases without the hooks for pools refuse graphs by themselves.
             getattr(setters, name)(address)
     torch_npu.npu.change_current_allocator(pluggable)
-    _installed = True
 
 
 def _compiled_stats_hook(torch: ModuleType) -> int:

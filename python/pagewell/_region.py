@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Literal
 
-from pagewell import _api, _budget
+from pagewell import _arguments, _devices
 from pagewell._core import ledger
 from pagewell._core import region as _regions
 
@@ -41,11 +40,11 @@ def region(
         raise ValueError(f"memory={memory!r} is not a kind of memory. Use 'paged', 'transferable' or 'plain'.")
     if tag is None and memory != "paged":
         raise ValueError(f"memory={memory!r} needs a region, and the tag None means none. Give it a tag.")
-    chosen = None
+    chosen, retain = None, _arguments.flag("retain", retain)
     if tag is not None:
         checked(tag)
         prepare()
-        chosen = _regions.define(tag, KEEP[keep], bool(retain), _regions.Memory[memory])
+        chosen = _regions.define(tag, KEEP[keep], retain, _regions.Memory[memory])
     outer = _regions.choose(chosen)
     try:
         yield
@@ -58,7 +57,7 @@ def pause(*tags: str) -> None:
 
     It waits for queued GPU work. If it raises, nothing is paused: MemoryError or OSError means no room for the backup.
     """
-    _regions.pause([checked(tag) for tag in tags])
+    _regions.pause(_tags(tags))
 
 
 def resume(*tags: str, timeout: float | None = None) -> None:
@@ -69,34 +68,36 @@ def resume(*tags: str, timeout: float | None = None) -> None:
     With a `timeout` it waits that many seconds, in turn, for other processes to return the share that the pause lent.
     Then it raises TimeoutError, or RuntimeError at once if they wait for this one.
     """
-    names = [checked(tag) for tag in tags]
+    names = _tags(tags)
     if timeout is None:
         _regions.resume(names)
     else:
-        ledger.resume(names, _budget.seconds(timeout))
+        ledger.resume(names, _arguments.seconds(timeout))
 
 
 def checked(tag: object) -> str:
-    if not isinstance(tag, str):
-        raise TypeError(f"a tag is a string, not {type(tag).__name__}. Give each tag as an argument of its own.")
-    tag.encode()  # A lone surrogate gets a clearer error here than in the bindings.
-    return tag
+    return _arguments.text("a tag", tag)
+
+
+def _tags(tags: tuple[object, ...]) -> list[str]:
+    remedy = "Give each tag as an argument of its own, or none for all. A resume's timeout goes in timeout=."
+    return [_arguments.text("a tag", tag, remedy) for tag in tags]
 
 
 def prepare() -> None:
     """Readies the process for regions."""
     # NCCL would register a captured graph's pages, and hang on replay once a resume has replaced them.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-    if not _api._installed:  # On PyTorch's own allocator a region would stay empty, and a pause would free nothing.
-        _api.install()
-        if _api._installed == {"cpu"}:
-            sys.modules["torch"].cuda._lazy_call(_warn_of_gpu_without_heap)
+    if not _devices.installed:  # On PyTorch's own allocator a region would stay empty, and a pause would free nothing.
+        from pagewell._install import install
+
+        install()
+        _devices.on_gpu_without_heap(_warn_of_gpu_without_heap)
 
 
 def _warn_of_gpu_without_heap() -> None:
-    if "cuda" not in _api._installed:
-        warnings.warn(
-            "pagewell saw no GPU when regions were first used, so GPU tensors are in no region and a pause will not "
-            "free them. Call pagewell.install('cuda') once the GPU is visible, before using it.",
-            stacklevel=1,
-        )
+    warnings.warn(
+        "pagewell saw no GPU when regions were first used, so GPU tensors are in no region and a pause will not "
+        "free them. Call pagewell.install('cuda') once the GPU is visible, before using it.",
+        stacklevel=1,
+    )

@@ -7,12 +7,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from pagewell import _arguments
 from pagewell._core import share as _share
 
 if TYPE_CHECKING:
     import torch
 
-_LONGEST_TIMEOUT = 86_400  # Seconds.
+_LONGEST_TIMEOUT = 86_400  # Seconds. A publisher that is silent for a day will not answer.
 
 # What each open offer keeps alive, whether or not the program keeps the `Offer`.
 _kept: dict[int, list[torch.UntypedStorage]] = {}
@@ -31,6 +32,9 @@ class Offer:
         _share.withdraw(self._number)
         _kept.pop(self._number, None)
 
+    def __repr__(self) -> str:
+        return f"<pagewell.Offer {self.name!r}>"
+
     def __enter__(self) -> Offer:
         return self
 
@@ -46,11 +50,12 @@ def publish(name: str, tensors: Mapping[str, torch.Tensor], *, writable: bool = 
     """
     from pagewell import _share_tensors  # Here, since it imports PyTorch.
 
-    _check(name)
+    _arguments.text("the name of an offer", name)
+    writable = _arguments.flag("writable", writable)
     note, storages = _share_tensors.describe(tensors)
     buffers = [(one.device.type, one.device.index or 0, one.data_ptr(), one.nbytes()) for one in storages.values()]
     try:
-        number = _share.publish(name, buffers, note, bool(writable))
+        number = _share.publish(name, buffers, note, writable)
     except ValueError:
         for key, (kind, index, address, _) in zip(storages, buffers, strict=True):
             if not _share.in_heap(kind, index, address):
@@ -71,13 +76,7 @@ def attach(name: str, *, timeout: float = 10) -> dict[str, torch.Tensor]:
     """
     from pagewell import _share_tensors
 
-    _check(name)
-    if not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise ValueError(f"cannot use timeout={timeout!r}. Give seconds, above 0 and up to {_LONGEST_TIMEOUT}.")
-    return _share_tensors.rebuild(name, *_share.attach(name, math.ceil(timeout * 1000)))
-
-
-def _check(name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"the name of an offer is a string, not {type(name).__name__}.")
-    name.encode()  # A lone surrogate gets a clearer error here than in the bindings.
+    _arguments.text("the name of an offer", name)
+    if not _arguments.seconds(timeout) > 0:
+        raise ValueError(f"cannot use timeout={timeout!r}. Give seconds, above 0.")
+    return _share_tensors.rebuild(name, *_share.attach(name, math.ceil(min(timeout, _LONGEST_TIMEOUT) * 1000)))

@@ -16,11 +16,3 @@ def configure(kind: str, *, wanted: bool, budgeted: bool) -> None:
     if wanted or (budgeted and kind in _spilling):
         spill.enable(kind, kind in _budgeted)
         _spilling.add(kind)
-
-
-def unspill() -> int:
-    """Move what has spilled back to the device, as far as there is room. Returns the bytes left in host memory.
-
-    Call it between steps: it waits for queued work, and no other thread may use tensors meanwhile.
-    """
-    return spill.unspill()

@@ -58,8 +58,8 @@ def _table(processes: list[dict[str, Any]]) -> Table:
     spilled = ["spilled"] if any(process["spilled_bytes"] for process in processes) else []
     columns = ["live", "held", "paused", *spilled, "outside"]
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 1))
-    table.add_column("pid", justify="right", no_wrap=True)
-    table.add_column("process or region", overflow="fold")
+    table.add_column("pid", justify="right", no_wrap=True, min_width=max(len(str(one["pid"])) for one in processes))
+    table.add_column("name", overflow="fold")
     for column in ["budget", *columns]:
         table.add_column(column, justify="right", no_wrap=True)
     for process in processes:

@@ -437,7 +437,7 @@ def test_the_heap_goes_to_an_npu_with_any_pytorch_version(machine, monkeypatch):
     assert _install.default_kind() == "cpu"
     machine("npu")
     monkeypatch.setattr(torch, "__version__", "2.7.1")
-    monkeypatch.setattr(pagewell._api, "_installed", set())
+    monkeypatch.setattr(pagewell._devices, "installed", set())
     with mock.patch("pagewell._npu.install") as install:
         pagewell.install()
     install.assert_called_once_with()

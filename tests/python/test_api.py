@@ -1,6 +1,7 @@
 """install, stats and trim: their arguments, their choice of device and their refusals."""
 
 import dataclasses
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -8,9 +9,10 @@ import sys
 import pytest
 import torch
 from isolation import with_torch
+from typer.testing import CliRunner
 
 import pagewell
-from pagewell import _install, _layer
+from pagewell import _cli, _install, _layer
 from pagewell.accelerator import _presence
 
 
@@ -26,12 +28,41 @@ def machine(monkeypatch, tmp_path):
 
 def test_importing_and_looking_load_no_pytorch_and_open_no_heap():
     program = """
-import sys, pagewell
+import sys
+before = set(sys.modules)
+import pagewell
+assert not {"dataclasses", "subprocess", "ctypes", "logging"} & (set(sys.modules) - before)  # Each takes milliseconds.
 pagewell.trim()
 assert pagewell.stats() == pagewell.stats("cuda") == pagewell.stats(3) == pagewell.Stats(0, 0, 0, 0, 0, 0, 0)
 assert not {"torch", "typer", "rich"} & set(sys.modules) and not pagewell._core.devices()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_package_lists_its_public_names_alone():
+    assert all(hasattr(pagewell, name) for name in dir(pagewell)) and dir(pagewell) == sorted(pagewell.__all__)
+    assert not hasattr(pagewell, "instal")
+
+
+def test_the_command_line_gives_its_version_and_help():
+    def output(*arguments):
+        return CliRunner().invoke(_cli.app, arguments).stdout
+
+    assert output("--version") == f"pagewell {importlib.metadata.version('pagewell')}\n"
+    assert "--version" in output("-h") and "torch_memory_saver" in output("run", "-h")
+
+
+def test_arguments_in_the_wrong_place_or_as_text_are_refused():
+    for call, error, words in [
+        (lambda: pagewell.install("20GiB"), ValueError, "goes in budget="),
+        (lambda: pagewell.install(spill="no"), TypeError, "spill='no' is text"),
+        (lambda: pagewell.region("x", retain="0").__enter__(), TypeError, "retain='0' is text"),
+        (lambda: pagewell.publish("x", {}, writable="false"), TypeError, "writable='false' is text"),
+        (lambda: pagewell.resume("weights", 10), TypeError, "goes in timeout="),
+        (lambda: pagewell.pause(None), TypeError, "none for all"),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
 
 
 def test_stats_are_frozen():
@@ -110,5 +141,5 @@ def test_installing_twice_is_harmless_and_starts_no_driver():
     pagewell.install()
     tensor = torch.empty(1000, dtype=torch.uint8)
     pagewell.install(torch.device("cpu"))
-    _install.install("cpu")  # As a second thread would, in a race.
+    _install._replace_allocator("cpu")  # As a second thread would, in a race.
     assert pagewell.stats().live_bytes == tensor.numel()

@@ -10,7 +10,7 @@ from pathlib import Path
 import budget_cases
 import pytest
 import torch
-from actors import state_folder
+from actors import in_a_fork, in_thread, state_folder
 from budget_cases import MiB, Stage, stages
 from isolation import with_torch
 from watching import PATIENCE, eventually
@@ -216,6 +216,22 @@ def test_a_relative_state_folder_stays_put_when_the_process_moves():
         pass
 
 
+@with_torch
+def test_a_thread_does_not_wait_for_its_own_startup_lock():
+    def take():
+        with pagewell.startup_lock("cpu", timeout=0):
+            pass
+
+    with pagewell.startup_lock("cpu"):
+        with pytest.raises(RuntimeError, match="already holds"):
+            take()
+        with pytest.raises(TimeoutError):
+            in_thread(take)
+        with pytest.raises(AssertionError, match="TimeoutError"):
+            in_a_fork(take)()
+    take()
+
+
 def run(folder, *arguments, **variables):
     command = [sys.executable, "-m", "pagewell", "run", *arguments]
     environment = os.environ | {"PAGEWELL_STATE_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""} | variables
@@ -226,6 +242,7 @@ def run(folder, *arguments, **variables):
 def test_run_refuses_a_bad_budget(tmp_path, budget, words):
     for done in (run(tmp_path, "--budget", budget, "--", "echo"), run(tmp_path, "--", "echo", PAGEWELL_BUDGET=budget)):
         assert (done.returncode, done.stdout) == (2, "") and words in done.stderr and "Traceback" not in done.stderr
+    assert "PAGEWELL_BUDGET" in done.stderr
 
 
 def test_run_refuses_a_state_folder_that_it_cannot_write():

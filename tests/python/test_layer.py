@@ -118,8 +118,9 @@ def test_a_failed_build_shows_the_compilers_words_and_keeps_nothing(compiler, ca
     assert files(cache) == ["lock"]
 
 
-def test_a_compiler_that_writes_nothing_or_cannot_be_parsed_is_explained(cache, monkeypatch):
-    for command in ("true", "g++ 'unclosed"):
+def test_a_compiler_that_writes_nothing_or_cannot_be_parsed_or_started_is_explained(compiler, cache, monkeypatch):
+    compiler.write_text("#!/no/such/shell")
+    for command in ("true", "g++ 'unclosed", str(compiler)):
         monkeypatch.setenv("CXX", command)
         with pytest.raises(RuntimeError, match="CXX"):
             obtain()
@@ -129,7 +130,7 @@ def test_a_compiler_that_writes_nothing_or_cannot_be_parsed_is_explained(cache, 
 @pytest.mark.usefixtures("compiler")
 def test_an_unusable_cache_folder_is_explained(cache):
     cache.write_text("a file")
-    with pytest.raises(RuntimeError, match="Set PAGEWELL_CACHE_DIR"):
+    with pytest.raises(RuntimeError, match=r"Not a directory\. Set PAGEWELL_CACHE_DIR"):
         obtain()
 
 

@@ -41,7 +41,7 @@ def test_the_project_passes():
         ("python/bindings/a.cpp", '#include <nanobind/nanobind.h>\n#include "replay/x.h"'),
         ("python/pagewell/_cli.py", "from pagewell._replay.console import main"),
         ("python/pagewell/_replay/a.py", "from .. import _core, stats\nfrom . import b"),
-        ("python/pagewell/_api.py", "import torch\nfrom pagewell import _core, _layer"),
+        ("python/pagewell/_heap.py", "import torch\nfrom pagewell import _core, _layer"),
     ],
 )
 def test_allows(tmp_path, name, text):
@@ -66,7 +66,7 @@ def test_allows(tmp_path, name, text):
         ("include/pagewell/a.h", '#include "base/x.h"', ":2: a public header may not include"),
         ("src/new/a.cpp", "", ":1: its folder is in no layer"),
         ("python/pagewell/new.py", "", ":1: it is in no layer"),
-        ("python/pagewell/_api.py", "def f(): from pagewell import _run", ":2: _api may not import pagewell._run"),
+        ("python/pagewell/_heap.py", "def f(): from pagewell import _run", ":2: _heap may not import pagewell._run"),
         ("python/pagewell/_replay/a.py", "from .._cli import app", ":2: _replay may not import pagewell._cli"),
         ("python/pagewell/__init__.py", "from . import _cli", ":2: __init__ may not import pagewell._cli"),
         ("python/pagewell/_replay/a.py", "import torch.cuda", ":2: _replay must work without PyTorch"),

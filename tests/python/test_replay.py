@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from pagewell._cli import app
 from pagewell._replay import ReplayError
 from pagewell._replay.simulate import simulate
 
@@ -276,3 +278,10 @@ def test_public_snapshots_give_their_published_peaks():
     for name, *figures in rows:
         [outcome] = simulate(PUBLIC / name)
         assert (outcome.events, *peaks(outcome), outcome.warnings) == (*map(int, figures), []), name
+
+
+def test_the_command_takes_a_devices_name_and_does_not_count_what_spills_as_saved(tmp_path):
+    (tmp_path / "snapshot").write_bytes(pickle.dumps(churn().snapshot()))
+    command = ["replay", str(tmp_path / "snapshot"), "--budget", "2GiB", "--device"]
+    assert "less (60.0%) and spill 1." in CliRunner().invoke(app, [*command, "cuda:0"]).stdout
+    assert "is not a device" in CliRunner().invoke(app, [*command, "gpu"]).output

@@ -115,7 +115,7 @@ def test_no_compiler_fails_even_if_the_program_catches_import_errors(run, tmp_pa
     cache = str(tmp_path / "cache")
     result, report = run(sys.executable, "program.py", program=program, PAGEWELL_CACHE_DIR=cache, CXX="none", PATH="")
     assert (result.returncode, result.stdout) == (125, "")
-    assert "compiler" in result.stderr and "compiler" in report["failures"][0]
+    assert result.stderr.count("cannot find the compiler") == 1 and "compiler" in report["failures"][0]
 
 
 def test_failure_outlives_a_launcher_that_hides_it(run, bare_python):
@@ -129,6 +129,13 @@ def test_failure_outlives_a_launcher_that_hides_it(run, bare_python):
 def test_failure_ends_a_launcher_that_would_wait_for_ever(run, bare_python):
     result, report = run("sh", "-c", 'sleep 1000 & "$0" -c "import torch"; wait; echo late', bare_python[0])
     assert (result.returncode, result.stdout, len(report["failures"])) == (125, "", 1)
+
+
+def test_a_command_that_is_interrupted_while_the_layer_compiles_is_not_said_to_lack_pytorch(run, tmp_path):
+    (tmp_path / "c++").write_text("#!/bin/sh\nkill -INT $PPID\n")
+    (tmp_path / "c++").chmod(0o755)
+    result, _ = run(sys.executable, "-c", "import torch", PAGEWELL_CACHE_DIR=tmp_path, CXX=tmp_path / "c++")
+    assert result.returncode == -signal.SIGINT and "ended before the heap was installed" in result.stderr
 
 
 def test_parents_are_ended_before_their_children(monkeypatch):
@@ -178,13 +185,13 @@ with open({str(library)!r}) as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVAT
 
 def test_a_gpu_that_was_hidden_at_the_import_is_not_used_without_the_heap(run):
     program = """
-import pagewell._api, torch
+import pagewell, torch
 torch._C._cuda_init = lambda: None  # As if the program had shown the GPU again.
-torch.cuda._queued_calls[:] = [call for call in torch.cuda._queued_calls if "sitecustomize" in call[0].__module__]
-pagewell._api._installed.add("cuda")
+torch.cuda._queued_calls[:] = [call for call in torch.cuda._queued_calls if "pagewell" in call[0].__module__]
+pagewell._devices.installed.add("cuda")
 torch.cuda.init()
 print("fine with the heap", flush=True)
-pagewell._api._installed.remove("cuda")
+pagewell._devices.installed.remove("cuda")
 torch.cuda._initialized = False
 torch.cuda.init()
 print("ran without the heap")

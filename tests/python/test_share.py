@@ -85,14 +85,15 @@ def test_what_cannot_be_published_is_named():
     ):
         with pytest.raises(TypeError, match=words):
             pagewell.publish(name, tensors)
-    for timeout in (0, -1, float("nan"), float("inf"), None, "10"):
-        with pytest.raises(ValueError, match="timeout"):
+    for timeout in (0, -1, float("nan"), None, "10"):
+        with pytest.raises(ValueError if isinstance(timeout, int | float) else TypeError, match="timeout"):
             pagewell.attach("policy", timeout=timeout)
     with pytest.raises(ValueError, match="'transferable' or 'plain'"), pagewell.region("x", memory="pinned"):
         pass
     with pytest.raises(ValueError, match="Give it a tag"), pagewell.region(None, memory="plain"):
         pass
-    pagewell.publish("policy", {})
+    assert repr(pagewell.publish("policy", {})) == "<pagewell.Offer 'policy'>"
+    assert pagewell.attach("policy", timeout=float("inf")) == {}
 
 
 @pytest.mark.parametrize("user", [os.geteuid(), pytest.param(NOBODY, marks=needs_root)])

@@ -26,14 +26,16 @@ SPILL = "PAGEWELL_RUN_SPILL" in os.environ
 
 
 def fail(reason: str) -> NoReturn:
+    words = reason
     for folder in FOLDERS:
         try:
             with open(os.path.join(folder, f"{os.getpid()}.failure"), "wb") as file:
                 file.write(reason.encode(errors="replace"))
         except OSError:  # This process has outlived `run`.
             continue
+        words = "`pagewell run` will say why."
     # Not an Exception: many programs wrap `import torch` in a handler for those and carry on.
-    raise SystemExit(f"pagewell: cannot install the heap: {reason}")
+    raise SystemExit(f"pagewell: cannot install the heap: {words}")
 
 
 def load_pagewell() -> None:
@@ -44,26 +46,21 @@ def load_pagewell() -> None:
         fail(f"{sys.executable} cannot import pagewell ({error}). Install pagewell in that environment too.")
 
 
-def require_cuda_heap() -> None:
-    """Runs as CUDA starts in a process that saw no GPU at first, and so got the heap for its CPU tensors."""
-    from pagewell import _api
-
-    if "cuda" not in _api._installed:
-        fail(
-            "the process has started CUDA, but had no GPU when it imported PyTorch. Set CUDA_VISIBLE_DEVICES before "
-            "the import, or call pagewell.install('cuda') once the GPU is visible."
-        )
+def refuse_gpu() -> None:
+    fail(
+        "the process has started CUDA, but had no GPU when it imported PyTorch. Set CUDA_VISIBLE_DEVICES before "
+        "the import, or call pagewell.install('cuda') once the GPU is visible."
+    )
 
 
 def install() -> None:
     try:
         import pagewell
-        from pagewell import _api
+        from pagewell import _devices
         from pagewell._run import record
 
         pagewell.install(spill=SPILL)
-        if _api._installed == {"cpu"}:
-            sys.modules["torch"].cuda._lazy_call(require_cuda_heap)
+        _devices.on_gpu_without_heap(refuse_gpu)
         record.start(FOLDERS)
         if "torch_memory_saver" in REPLACED and "TMS_INIT_ENABLE" in os.environ:
             __import__(REPLACED["torch_memory_saver"])  # The variable covers tensors made before its own import.

@@ -47,7 +47,8 @@ def _verdict(outcome: Outcome) -> str:
     saved = recorded - outcome.peak_held_bytes
     change = f"{size_text(abs(saved))} {'less' if saved > 0 else 'more'}" if saved else "the same"
     share = f" ({abs(saved) / recorded:.1%})" if saved and recorded else ""
-    return f"pagewell would hold {change}{share}, with {_count(outcome.driver_calls, 'driver call')}."
+    spill = f" and spill {size_text(outcome.peak_spilled_bytes)}" if outcome.peak_spilled_bytes else ""
+    return f"pagewell would hold {change}{share}{spill}, with {_count(outcome.driver_calls, 'driver call')}."
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:

@@ -111,7 +111,7 @@ def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile 
             report_file.clear()
         status, failures = _supervise(child, folder)
         report = gather(folder, failures)
-    for line in summary(report):
+    for line in summary(report, signalled=status < 0):
         _say(line)
     if report_file:
         report_file.write(report)

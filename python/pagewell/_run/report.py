@@ -30,7 +30,7 @@ def gather(folder: Path, failures: list[str]) -> dict[str, Any]:
     return {**(heaps[0] if heaps else unused), "others": heaps[1:], "installed": bool(records), "failures": failures}
 
 
-def summary(report: dict[str, Any]) -> list[str]:
+def summary(report: dict[str, Any], signalled: bool) -> list[str]:
     heaps = [report, *report["others"]] if report["device"] else []
     lines = [_describe(heap) for heap in heaps[:_SUMMARY_ROWS]]
     if len(heaps) > _SUMMARY_ROWS:
@@ -38,6 +38,8 @@ def summary(report: dict[str, Any]) -> list[str]:
     if failures := report["failures"]:
         more = f" ({len(failures) - 1} more failed)" if len(failures) > 1 else ""
         lines.append(f"failed: {failures[0]}{more}")
+    elif not report["installed"] and signalled:
+        lines.append("the command ended before the heap was installed")
     elif not report["installed"]:
         lines.append("the command never imported PyTorch, so the heap was not used")
     elif not heaps:

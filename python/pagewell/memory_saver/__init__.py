@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pagewell import _api, _core, _region
+from pagewell import _core, _devices, _region
 from pagewell._core import region as _regions
 from pagewell.memory_saver import _switches, utils
 
@@ -110,7 +110,7 @@ class TorchMemorySaver:
     def get_cpu_backup(self, x: torch.Tensor, zero_copy: bool = False) -> torch.Tensor | None:
         """What the last pause saved of `x` in host memory, or None. With `zero_copy` it is a view of the backup."""
         self._ensure_initialized()
-        if x.device.type not in _api._installed:
+        if x.device.type not in _devices.installed:
             raise AssertionError(f"the tensor is on {x.device}, where there are no regions")
         if not x.is_contiguous():
             raise AssertionError(f"the tensor is not contiguous: shape {tuple(x.shape)}, strides {x.stride()}")
