@@ -22,21 +22,17 @@ using namespace ledger;
 
 using Gpu = std::tuple<int, std::string, std::uint64_t>;  // Its index, UUID and total.
 
-constexpr auto patience_for_turn = std::chrono::seconds{10};
-
 DeviceFacts facts_of(const Gpu& gpu) { return {.uuid = std::get<1>(gpu), .total = Bytes{std::get<2>(gpu)}}; }
-
-std::string_view text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 /// Another process's text need not be UTF-8.
 nb::object decoded(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
-Patience interruptible(double seconds) {
+Deadline interruptible(double seconds) {
   // Only the main thread handles signals, and another must not take the GIL while Python shuts down.
-  if (gettid() != getpid()) return Patience{seconds};
-  return Patience{seconds, [] {
+  if (gettid() != getpid()) return Deadline{seconds};
+  return Deadline{seconds, [] {
                     const nb::gil_scoped_acquire locked;
                     if (PyErr_CheckSignals() != 0) throw nb::python_error{};
                   }};
@@ -91,7 +87,7 @@ nb::dict read_ledgers() {
     const LedgerFile file{folder, uuid, Access::read};
     const std::vector<Claim> claims = [&] {
       const nb::gil_scoped_release unlocked;
-      const auto turn = file.take_turn(patience_for_turn);
+      const auto turn = file.take_turn();
       return file.claims();
     }();
     nb::list entries;

@@ -87,7 +87,7 @@ void bind_pausing(nb::module_& module) {
   module.def(
       "set_backup_folder",
       [](const nb::bytes& name) {
-        std::string folder{name.c_str(), name.size()};
+        std::string folder{text_of(name)};
         const nb::gil_scoped_release unlocked;
         process_regions().set_backup_folder(std::move(folder));
       },

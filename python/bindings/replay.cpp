@@ -34,7 +34,7 @@ nb::list tuples(const std::vector<Sample>& samples) {
 void bind(const nb::module_& module) {
   nb::class_<PickleScreen>(module, "PickleScreen")
       .def(nb::init<>())
-      .def("feed", [](PickleScreen& screen, const nb::bytes& b) { return screen.feed({b.c_str(), b.size()}); });
+      .def("feed", [](PickleScreen& screen, const nb::bytes& bytes) { return screen.feed(bindings::text_of(bytes)); });
 
   nb::class_<Player>(module, "Player")
       .def("__init__",
@@ -46,7 +46,7 @@ void bind(const nb::module_& module) {
            })
       .def("spill_past", [](Player& player, std::uint64_t budget) { player.spill_past(Bytes{budget}); })
       .def(
-          "advance", [](Player& player) { return player.advance(turn); }, nb::call_guard<nb::gil_scoped_release>())
+          "advance", [](Player& player) { return player.advance(turn); }, bindings::Unlocked{})
       .def("curve", [](const Player& player) { return tuples(player.curve()); })
       .def("marks", [](const Player& player) { return tuples(player.marks()); })
       .def("peak_held", [](const Player& player) { return raw(player.heap().stats().highest_held_bytes); })

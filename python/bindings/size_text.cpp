@@ -10,7 +10,7 @@ namespace {
 
 const Part part{[](nb::module_& core) {
   core.def_submodule("size_text").def("parse", [](const nb::bytes& text, std::string_view what) {
-    return raw(parse_size({text.c_str(), text.size()}, what));
+    return raw(parse_size(text_of(text), what));
   });
 }};
 

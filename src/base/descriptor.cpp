@@ -5,23 +5,22 @@
 
 #include <mutex>
 #include <set>
+#include "base/fork.h"
 
 namespace pagewell {
 namespace {
 
 std::mutex mutex;
 std::set<int>* open_numbers = nullptr;  // Never destroyed: descriptors close until the very end.
-std::uint64_t forks = 0;
 
 void close_inherited() {
   for (const int number : *open_numbers) close(number);
   open_numbers->clear();
-  ++forks;
   mutex.unlock();
 }
 
-// The first handlers to be registered prepare last, and this lock is taken under all others.
-[[gnu::constructor(101)]] void guard_against_fork() {
+// This lock is taken under all others.
+[[gnu::constructor(process_first)]] void guard_against_fork() {
   open_numbers = new std::set<int>;
   pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, close_inherited);
 }
@@ -30,7 +29,7 @@ void close_inherited() {
 
 Descriptor::Descriptor(int number) : Descriptor{[number] { return number; }} {}
 
-Descriptor::Descriptor(const std::function<int()>& open) : birth_{forks} {
+Descriptor::Descriptor(const std::function<int()>& open) : birth_{fork_count()} {
   const std::scoped_lock lock{mutex};
   number_ = open();
   if (number_ >= 0) open_numbers->insert(number_);
@@ -43,6 +42,6 @@ Descriptor::~Descriptor() {
   close(number_);
 }
 
-int Descriptor::number() const { return birth_ == forks ? number_ : -1; }
+int Descriptor::number() const { return birth_ == fork_count() ? number_ : -1; }
 
 }  // namespace pagewell

@@ -28,7 +28,7 @@ class Descriptor {
 
  private:
   int number_ = -1;
-  std::uint64_t birth_ = 0;  // How many forks led to the process that opened it.
+  std::uint64_t birth_ = 0;  // The `fork_count` of the process that opened it.
 };
 
 }  // namespace pagewell

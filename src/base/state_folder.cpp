@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <filesystem>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/text.h"
 
@@ -15,10 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string named_folder() {
-  const char* const name = std::getenv("PAGEWELL_STATE_DIR");  // NOLINT(concurrency-mt-unsafe)
-  return name != nullptr ? name : "";
-}
+std::string named_folder() { return environment_variable("PAGEWELL_STATE_DIR"); }
 
 Error unusable(const fs::path& folder, const std::string& reason) {
   return Error{Code::storage, concat("cannot use the state folder ", in_quotes(folder.native()), ": ", reason,

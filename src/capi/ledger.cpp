@@ -11,7 +11,7 @@ struct pagewell_startup_lock : pagewell::ledger::StartupLock {
 namespace pagewell::capi {
 namespace {
 
-ledger::Patience patience(std::uint32_t timeout_ms) { return ledger::Patience{timeout_ms / 1000.0}; }
+ledger::Deadline deadline(std::uint32_t timeout_ms) { return ledger::Deadline{timeout_ms / 1000.0}; }
 
 void set_budget(Device device, const char* budget) {
   if (budget == nullptr) throw Error{Code::invalid_argument, "`budget` is NULL. Pass text such as 20GiB or 40%."};
@@ -26,7 +26,7 @@ pagewell_startup_lock* lock_startup(const pagewell_device* devices, std::size_t 
   for (const pagewell_device device : std::span{devices, count}) {
     uuids.push_back(open_heap(checked_device(device)).driver().uuid());
   }
-  return new pagewell_startup_lock{std::move(uuids), patience(timeout_ms)};
+  return new pagewell_startup_lock{std::move(uuids), deadline(timeout_ms)};
 }
 
 }  // namespace
@@ -46,7 +46,7 @@ pagewell_status pagewell_get_available(pagewell_device device, uint64_t* bytes) 
 }
 
 pagewell_status pagewell_resume_within(const char* const* tags, size_t count, uint32_t timeout_ms) {
-  return guarded([&] { resume_in_turn(checked_tags(tags, count), patience(timeout_ms)); });
+  return guarded([&] { resume_in_turn(checked_tags(tags, count), deadline(timeout_ms)); });
 }
 
 pagewell_status pagewell_lock_startup(const pagewell_device* devices, size_t count, uint32_t timeout_ms,

@@ -1,13 +1,10 @@
 #include "driver/ascend_api.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-
-#include <atomic>
-#include <cstdlib>
 
 #include "base/error.h"
 #include "driver/ascend_queue.h"
+#include "driver/vendor_lifetime.h"
 
 namespace pagewell::ascend {
 namespace {
@@ -16,7 +13,7 @@ constexpr Result already_initialised = 100002;
 constexpr Result not_supported = 207000;
 constexpr Result no_memory = 207001;
 
-std::atomic<const char*> closed_because{nullptr};
+constinit VendorLifetime lifetime;
 thread_local int abstentions = 0;
 
 Error describe(const Api& calls, Result result, Code code, const char* action) {
@@ -47,11 +44,7 @@ Api load() {
   if (const Result result = calls.aclInit(nullptr); result != success && result != already_initialised) {
     throw describe(calls, result, Code::unavailable, "start");
   }
-  // Exit handlers run newest first, so this one precedes the library's own.
-  (void)std::atexit([] { closed_because = "the process is exiting"; });
-  pthread_atfork(nullptr, nullptr, [] {
-    closed_because = "this process was forked from one that used it. Start it with the 'spawn' method";
-  });
+  lifetime.begin();
   return calls;
 }
 
@@ -67,7 +60,7 @@ Abstention::Abstention() { ++abstentions; }
 Abstention::~Abstention() { --abstentions; }
 
 const Api& api() {
-  if (const char* const reason = abstentions > 0 ? "this thread may not wait for it now" : closed_because.load()) {
+  if (const char* const reason = abstentions > 0 ? "this thread may not wait for it now" : lifetime.why_over()) {
     throw Error{Code::wrong_state, "cannot use the NPU: ", reason};
   }
   static const Api calls = load();

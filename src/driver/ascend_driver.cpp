@@ -1,12 +1,12 @@
 #include <atomic>
 #include <bit>
-#include <cstdlib>
 #include <iomanip>
 #include <limits>
 #include <map>
 #include <mutex>
 #include <set>
 
+#include "base/environment.h"
 #include "driver/ascend_api.h"
 #include "driver/ascend_queue.h"
 #include "driver/drivers.h"
@@ -52,8 +52,7 @@ std::string identify(const Scope& acl, int index) {
     return concat("NPU-physical-", number);
   }
   // The last resort holds only among processes that see the same device files.
-  const char* const list = std::getenv("ASCEND_RT_VISIBLE_DEVICES");
-  std::istringstream visible{list != nullptr ? list : ""};
+  std::istringstream visible{environment_variable("ASCEND_RT_VISIBLE_DEVICES")};
   for (int skipped = 0; skipped < index; ++skipped) visible.ignore(std::numeric_limits<std::streamsize>::max(), ',');
   return concat("NPU-logical-", visible >> number ? number : index);
 }

@@ -1,19 +1,16 @@
 #include "driver/cuda_api.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-
-#include <atomic>
-#include <cstdlib>
 
 #include "base/error.h"
+#include "driver/vendor_lifetime.h"
 
 #define PAGEWELL_QUOTE(name) #name
 
 namespace pagewell::cuda {
 namespace {
 
-std::atomic<const char*> closed_because{nullptr};
+constinit VendorLifetime lifetime;
 
 Error describe(const Api& calls, CUresult result, Code code, const char* action) {
   const char* name = "an unknown error";
@@ -44,18 +41,14 @@ Api load() {
   if (const CUresult result = calls.cuInit(0); result != CUDA_SUCCESS) {
     throw describe(calls, result, Code::unavailable, "start");
   }
-  // Exit handlers run newest first, so this one precedes the library's own.
-  (void)std::atexit([] { closed_because = "the process is exiting"; });
-  pthread_atfork(nullptr, nullptr, [] {
-    closed_because = "this process was forked from one that used it. Start it with the 'spawn' method";
-  });
+  lifetime.begin();
   return calls;
 }
 
 }  // namespace
 
 const Api& api() {
-  if (const char* const reason = closed_because.load()) throw Error{Code::wrong_state, "cannot use CUDA: ", reason};
+  if (const char* const reason = lifetime.why_over()) throw Error{Code::wrong_state, "cannot use CUDA: ", reason};
   static const Api calls = load();
   return calls;
 }

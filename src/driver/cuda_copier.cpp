@@ -91,22 +91,17 @@ class CudaCopier final : public Copier {
 
   ~CudaCopier() override {
     attempt([this] {
-      if (stream_ != nullptr) Scope {
-          context_
-        } -> cuStreamDestroy(stream_);
-      if (module_ != nullptr) Scope {
-          context_
-        } -> cuModuleUnload(module_);
+      if (stream_ != nullptr) Scope(context_)->cuStreamDestroy(stream_);
+      if (module_ != nullptr) Scope(context_)->cuModuleUnload(module_);
     });
   }
 
   void pin(Range host) override {
-    check(
-        Scope { context_ } -> cuMemHostRegister(to_pointer(host.start), raw(host.size), CU_MEMHOSTREGISTER_PORTABLE),
-        "pin host memory");
+    check(Scope(context_)->cuMemHostRegister(to_pointer(host.start), raw(host.size), CU_MEMHOSTREGISTER_PORTABLE),
+          "pin host memory");
   }
   void unpin(Range host) override {
-    check(Scope { context_ } -> cuMemHostUnregister(to_pointer(host.start)), "unpin host memory");
+    check(Scope(context_)->cuMemHostUnregister(to_pointer(host.start)), "unpin host memory");
   }
 
   void copy_to_host(Address host, Range device) override {

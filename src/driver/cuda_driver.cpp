@@ -89,10 +89,8 @@ class CudaDriver final : public Driver {
     }
 
     std::size_t granularity = 0;
-    check(
-        Scope { context_ }
-        -> cuMemGetAllocationGranularity(&granularity, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
-        "report its page size");
+    check(Scope(context_)->cuMemGetAllocationGranularity(&granularity, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+          "report its page size");
     capabilities_.small_page = std::max(capabilities_.small_page, Bytes{granularity});
     capabilities_.large_page = std::max(capabilities_.large_page, Bytes{granularity});
     sharer_ = std::make_unique<cuda::CudaSharer>(context_, properties_, capabilities_.small_page);
@@ -105,7 +103,7 @@ class CudaDriver final : public Driver {
   DeviceMemory memory() override {
     std::size_t free = 0;
     std::size_t total = 0;
-    check(Scope { context_ } -> cuMemGetInfo(&free, &total), "report free memory");
+    check(Scope(context_)->cuMemGetInfo(&free, &total), "report free memory");
     return {.free = Bytes{free}, .total = Bytes{total}};
   }
 
@@ -114,19 +112,18 @@ class CudaDriver final : public Driver {
 
   Address reserve(Bytes size) override {
     CUdeviceptr start = 0;
-    check(
-        Scope { context_ } -> cuMemAddressReserve(&start, raw(size), raw(capabilities_.large_page), 0, 0),
-        "reserve addresses");
+    check(Scope(context_)->cuMemAddressReserve(&start, raw(size), raw(capabilities_.large_page), 0, 0),
+          "reserve addresses");
     return Address{start};
   }
 
   void unreserve(Range reservation) override {
-    check(Scope { context_ } -> cuMemAddressFree(raw(reservation.start), raw(reservation.size)), "free addresses");
+    check(Scope(context_)->cuMemAddressFree(raw(reservation.start), raw(reservation.size)), "free addresses");
   }
 
   PageHandle create(Bytes size) override {
     CUmemGenericAllocationHandle page = 0;
-    check(Scope { context_ } -> cuMemCreate(&page, raw(size), &properties_, 0), "create a page");
+    check(Scope(context_)->cuMemCreate(&page, raw(size), &properties_, 0), "create a page");
     return PageHandle{page};
   }
 
@@ -137,13 +134,13 @@ class CudaDriver final : public Driver {
     properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
     properties.location.id = std::max(nearest_node_, 0);
     CUmemGenericAllocationHandle page = 0;
-    check(Scope { context_ } -> cuMemCreate(&page, raw(size), &properties, 0), "create a page in host memory");
+    check(Scope(context_)->cuMemCreate(&page, raw(size), &properties, 0), "create a page in host memory");
     return PageHandle{page};
   }
 
   void release(PageHandle page) override {
     sharer_->forget(page);
-    check(Scope { context_ } -> cuMemRelease(raw(page)), "release a page");
+    check(Scope(context_)->cuMemRelease(raw(page)), "release a page");
   }
 
   void map(Address start, Bytes page_size, std::span<const PageHandle> pages) override {
@@ -163,7 +160,7 @@ class CudaDriver final : public Driver {
   }
 
   void unmap(Range range) override {
-    check(Scope { context_ } -> cuMemUnmap(raw(range.start), raw(range.size)), "unmap pages");
+    check(Scope(context_)->cuMemUnmap(raw(range.start), raw(range.size)), "unmap pages");
   }
 
   void grant(int peer, std::span<const Range> mapped) override {
@@ -180,12 +177,12 @@ class CudaDriver final : public Driver {
 
   Event create_event() override {
     CUevent event = nullptr;
-    check(Scope { context_ } -> cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
+    check(Scope(context_)->cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
     return Event{raw(to_address(event))};
   }
 
   void destroy_event(Event event) override {
-    check(Scope { context_ } -> cuEventDestroy(native(event)), "destroy an event");
+    check(Scope(context_)->cuEventDestroy(native(event)), "destroy an event");
   }
 
   void record(Event event, Stream stream) override {
@@ -201,13 +198,13 @@ class CudaDriver final : public Driver {
   }
 
   bool finished(Event event) override {
-    const CUresult result = Scope { context_ } -> cuEventQuery(native(event));
+    const CUresult result = Scope(context_)->cuEventQuery(native(event));
     if (result != CUDA_ERROR_NOT_READY) check(result, "query an event");
     return result == CUDA_SUCCESS;
   }
 
   void wait_on_host(Event event) override {
-    check(Scope { context_ } -> cuEventSynchronize(native(event)), "finish queued work");
+    check(Scope(context_)->cuEventSynchronize(native(event)), "finish queued work");
   }
 
   void wait_on_stream(Stream stream, Event event) override {

@@ -71,11 +71,11 @@ Page export_and_import(Page page, CUmemAllocationHandleType type) {
   const Finally close_it{[&] {
     if (descriptor >= 0) close(descriptor);
   }};
-  check(PAGEWELL_EXTRA(cuMemExportToShareableHandle)(fabric ? static_cast<void*>(&token) : &descriptor, page, type, 0),
+  check(api().cuMemExportToShareableHandle(fabric ? static_cast<void*>(&token) : &descriptor, page, type, 0),
         "export a page");
   void* const shareable = fabric ? &token : to_pointer(Address{static_cast<std::uintptr_t>(descriptor)});
   Page imported = 0;
-  check(PAGEWELL_EXTRA(cuMemImportFromShareableHandle)(&imported, shareable, type), "import a page");
+  check(api().cuMemImportFromShareableHandle(&imported, shareable, type), "import a page");
   return imported;
 }
 
@@ -115,10 +115,10 @@ int driver_version() {
   return version;
 }
 
-std::vector<DeviceFacts> describe_devices() {
+std::vector<VisibleDevice> describe_devices() {
   int count = 0;
   check(api().cuDeviceGetCount(&count), "count devices");
-  std::vector<DeviceFacts> devices;
+  std::vector<VisibleDevice> devices;
   for (int index = 0; index < count; ++index) {
     const CUdevice device = device_at(index);
     std::array<char, 256> name{};

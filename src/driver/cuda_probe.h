@@ -10,7 +10,7 @@
 
 namespace pagewell::cuda {
 
-struct DeviceFacts {
+struct VisibleDevice {
   std::string name;
   std::string uuid;  // Its 16 bytes.
   Bytes total;
@@ -22,7 +22,7 @@ enum class Feature : std::uint8_t { context, virtual_memory, descriptor_export, 
 int driver_version();
 
 /// The visible devices, in order. It creates no context.
-std::vector<DeviceFacts> describe_devices();
+std::vector<VisibleDevice> describe_devices();
 
 /// Throws unless the feature works. Each that concerns a page writes one at one address and reads it at another.
 void try_feature(int index, Feature feature);

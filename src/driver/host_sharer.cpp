@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/host_memory.h"
 #include "driver/write_gate.h"
 
@@ -269,8 +270,7 @@ class HostSharer final : public Sharer {
 
 HostSharer* sharer = nullptr;  // Never destroyed, like the heaps.
 
-// After the descriptors' handlers and before all others: a child has its copies before anything else runs in it.
-[[gnu::constructor(102)]] void guard_against_fork() {
+[[gnu::constructor(shared_host_pages)]] void guard_against_fork() {
   sharer = new HostSharer;
   pthread_atfork([] { sharer->before_fork(); }, [] { sharer->after_fork(); }, [] { sharer->in_child(); });
 }

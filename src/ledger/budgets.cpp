@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/environment.h"
+#include "base/fork.h"
 #include "base/host_memory.h"
 #include "heap/registry.h"
 #include "ledger/steward.h"
@@ -33,17 +35,12 @@ struct Budgets {
 std::mutex budgets_mutex;
 Budgets* budgets = nullptr;
 
-std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 /// `pagewell run` sets PAGEWELL_RUN_BUDGET to "GROUP BUDGET", so that its processes share one budget. One that was
 /// given another PAGEWELL_BUDGET has its own.
 std::optional<Setting> setting_in_environment() {
-  const std::string text = variable("PAGEWELL_BUDGET");
+  const std::string text = environment_variable("PAGEWELL_BUDGET");
   if (text.empty()) return {};
-  const std::string shared = variable("PAGEWELL_RUN_BUDGET");
+  const std::string shared = environment_variable("PAGEWELL_RUN_BUDGET");
   const std::uint64_t group = std::strtoull(shared.c_str(), nullptr, 10);
   return Setting{parse_amount(text), shared == concat(group, " ", text) ? group : process_identity()};
 }
@@ -58,7 +55,7 @@ std::optional<Setting> setting_for(Key device) {
 void impose(Member& member, const std::optional<Setting>& setting) {
   if (setting) {
     member.reserve(setting->amount.of(member.device().total), setting->group);
-  } else if (member.reserves()) {
+  } else if (member.reserved() != 0_B) {
     member.reserve(0_B, 0);
   }
 }
@@ -71,7 +68,7 @@ Member& admit(Key key, const DeviceFacts& facts) {
   if (members.contains(key) && members[key]->device().uuid != facts.uuid) members.erase(key);
   if (!members.contains(key)) members.emplace(key, std::make_unique<Member>(facts, setting.has_value()));
   Member& member = *members[key];
-  if (!member.reserves()) impose(member, setting);
+  if (member.reserved() == 0_B) impose(member, setting);
   return member;
 }
 
@@ -86,7 +83,7 @@ void enter_ledger(Device device, Heap& heap) {
   start_steward();
 }
 
-[[gnu::constructor(settings_around_members)]] void start() {
+[[gnu::constructor(ledger_budgets)]] void start() {
   budgets = new Budgets;
   on_opening(enter_ledger);
   const auto unlock = [] { budgets_mutex.unlock(); };
@@ -117,7 +114,7 @@ void set_budget(DeviceKind kind, std::optional<int> index, std::optional<Amount>
       members.emplace(Key{kind, expected->index}, std::make_unique<Member>(expected->facts, true));
     }
     for (const auto& [key, member] : members) {
-      if (!concerned(key) || (!amount && member->reserves())) continue;
+      if (!concerned(key) || (!amount && member->reserved() != 0_B)) continue;
       impose(*member, setting_for(key));
       changed.push_back(key);
     }

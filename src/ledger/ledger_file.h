@@ -15,6 +15,7 @@ namespace pagewell::ledger {
 
 inline constexpr std::uint64_t layout_version = 1;
 inline constexpr std::size_t most_processes = 1024;
+inline constexpr std::chrono::seconds patience_for_turn{10};
 
 /// Throws `Code::damaged` for a file that is not a sound ledger of this version.
 class LedgerFile {
@@ -27,7 +28,7 @@ class LedgerFile {
   [[nodiscard]] bool deleted() const { return file_.deleted(); }
 
   /// No other process changes a claim while the result lives. `Code::timed_out` if one keeps its turn too long.
-  [[nodiscard]] auto take_turn(Clock::duration patience) const {
+  [[nodiscard]] auto take_turn(Clock::duration patience = patience_for_turn) const {
     begin_turn(patience);
     return Finally{[this] { end_turn(); }};
   }

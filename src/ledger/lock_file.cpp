@@ -1,13 +1,10 @@
 #include "ledger/lock_file.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <mutex>
-#include <set>
 #include <thread>
 #include <utility>
 
@@ -18,18 +15,6 @@ namespace pagewell::ledger {
 namespace {
 
 using namespace std::chrono_literals;
-
-std::mutex descriptors_mutex;
-std::set<int*>* descriptors = nullptr;
-
-[[gnu::constructor(files_innermost)]] void guard_against_fork() {
-  descriptors = new std::set<int*>;
-  pthread_atfork([] { descriptors_mutex.lock(); }, [] { descriptors_mutex.unlock(); },
-                 [] {
-                   for (int* descriptor : *descriptors) close(std::exchange(*descriptor, -1));
-                   descriptors_mutex.unlock();
-                 });
-}
 
 int open_or_create(const std::string& folder, const std::string& path, Access access) {
   const int flags = (access == Access::write ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
@@ -55,19 +40,13 @@ struct flock lock_on(short type, std::size_t first, std::size_t count) {
 
 }  // namespace
 
-LockFile::LockFile(const std::string& folder, const std::string& name, Access access) : path_{folder + "/" + name} {
-  const std::scoped_lock lock{descriptors_mutex};
-  descriptor_ = open_or_create(folder, path_, access);
-  if (descriptor_ < 0) fail("open");
-  descriptors->insert(&descriptor_);
+LockFile::LockFile(const std::string& folder, const std::string& name, Access access)
+    : path_{folder + "/" + name}, descriptor_{[&] { return open_or_create(folder, path_, access); }} {
+  if (!descriptor_) fail("open");
 }
 
-LockFile::~LockFile() {
-  const std::scoped_lock lock{descriptors_mutex};
-  descriptors->erase(&descriptor_);
-  unlock(0, 0);  // A child that has just been started may still have a copy of the descriptor.
-  close(descriptor_);
-}
+// A child that has just been started may still have a copy of the descriptor.
+LockFile::~LockFile() { unlock(0, 0); }
 
 void LockFile::fail(const char* action) const {
   const std::string reason = std::generic_category().message(errno);
@@ -77,25 +56,26 @@ void LockFile::fail(const char* action) const {
 
 bool LockFile::deleted() const {
   struct stat status{};
-  return fstat(descriptor_, &status) == 0 && status.st_nlink == 0;
+  return fstat(descriptor_.number(), &status) == 0 && status.st_nlink == 0;
 }
 
 std::size_t LockFile::read(std::size_t offset, std::span<std::byte> into) const {
-  const ssize_t count = pread(descriptor_, into.data(), into.size(), static_cast<off_t>(offset));
+  const ssize_t count = pread(descriptor_.number(), into.data(), into.size(), static_cast<off_t>(offset));
   if (count < 0) fail("read");
   return static_cast<std::size_t>(count);
 }
 
 void LockFile::write(std::size_t offset, std::span<const std::byte> bytes) const {
   errno = ENOSPC;  // What a short write means.
-  if (pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset)) != std::ssize(bytes)) fail("write");
+  if (pwrite(descriptor_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset)) != std::ssize(bytes))
+    fail("write");
 }
 
 bool LockFile::lock(std::size_t byte, Access access, Clock::time_point deadline) const {
   // The kernel's own wait has no time limit, and the holder may have been stopped.
   for (auto nap = 20us;; nap = std::min(nap * 2, 2000us)) {
     struct flock lock = lock_on(access == Access::write ? F_WRLCK : F_RDLCK, byte, 1);
-    if (fcntl(descriptor_, F_OFD_SETLK, &lock) == 0) return true;
+    if (fcntl(descriptor_.number(), F_OFD_SETLK, &lock) == 0) return true;
     if (errno != EAGAIN && errno != EACCES) fail("lock");
     if (Clock::now() >= deadline) return false;
     std::this_thread::sleep_for(nap);
@@ -104,7 +84,7 @@ bool LockFile::lock(std::size_t byte, Access access, Clock::time_point deadline)
 
 void LockFile::unlock(std::size_t first, std::size_t count) const noexcept {
   struct flock lock = lock_on(F_UNLCK, first, count);
-  fcntl(descriptor_, F_OFD_SETLK, &lock);
+  fcntl(descriptor_.number(), F_OFD_SETLK, &lock);
 }
 
 std::vector<std::size_t> LockFile::locked(std::size_t first, std::size_t count) const {
@@ -114,7 +94,7 @@ std::vector<std::size_t> LockFile::locked(std::size_t first, std::size_t count) 
     const auto [from, to] = ranges.back();
     ranges.pop_back();
     struct flock lock = lock_on(F_WRLCK, from, to - from);
-    if (fcntl(descriptor_, F_OFD_GETLK, &lock) != 0) fail("lock");
+    if (fcntl(descriptor_.number(), F_OFD_GETLK, &lock) != 0) fail("lock");
     if (lock.l_type == F_UNLCK) continue;
     const std::size_t byte = std::max(from, static_cast<std::size_t>(lock.l_start));
     found.push_back(byte);

@@ -8,15 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.h"
 #include "base/state_folder.h"
 
 namespace pagewell::ledger {
 
 using Clock = std::chrono::steady_clock;
-
-/// Fork handlers prepare in the reverse of the order in which they were registered. Ours are registered with these
-/// priorities, ahead of the heaps', so that a fork takes the locks in the order in which they nest.
-enum ForkOrder : std::uint8_t { files_innermost = 101, members_around_files, settings_around_members };
 
 /// The locks belong to the open file, so they mean the same in every container and end with the process, however it
 /// ends. A forked child starts with the file closed, and keeps none alive. Failures are `Code::storage`.
@@ -45,7 +42,7 @@ class LockFile {
   [[noreturn]] void fail(const char* action) const;
 
   std::string path_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
 };
 
 /// A device's UUID as part of a file's name.

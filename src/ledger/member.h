@@ -44,7 +44,7 @@ class Member : public Budget {
   /// Makes `size` the cap and the reservation of `group`, or with zero, ends both. `Code::out_of_memory`, with no
   /// change, if it does not fit.
   void reserve(Bytes size, std::uint64_t group);
-  [[nodiscard]] bool reserves();
+  [[nodiscard]] Bytes reserved();
   /// As they are now.
   Shares shares();
 
@@ -74,26 +74,27 @@ class Member : public Budget {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // member.cpp
   Lock lock();
   void enter(std::string folder);
   void lose_touch(const Error& error);
-  template <class Step>
-  void update_or_throw(Clock::duration patience, Step step);
-  template <class Step>
-  void update(Step step);
+  void update_or_throw(Clock::duration patience, const std::function<void()>& step);
+  void update(const std::function<void()>& step);
   std::optional<Bytes> device_free(Lock& lock);
-  template <class Use>
-  void with_room(Use use);
+
+  // member_taking.cpp
+  void with_room(const std::function<void(Bytes)>& use);
+  void ask(Lock& lock, std::vector<Claim> whom, Clock::duration patience, const std::function<bool()>& enough);
+
+  // member_lending.cpp
+  void settle_loan();
   [[nodiscard]] Claim after_resume(Bytes size, Bytes idle) const;
   bool grant(const Claim& wish, std::optional<Bytes> free);
-  template <class Enough>
-  void ask(Lock& lock, std::vector<Claim> whom, Clock::duration patience, Enough enough);
-  void settle_loan();
 
   DeviceFacts device_;
   Driver* driver_ = nullptr;  // Null where pages overcommit, and free memory says nothing.
   std::function<void()> forked_;
-  std::uint64_t generation_;
+  std::uint64_t forks_;  // The `fork_count` of the process whose claim this is.
 
   std::string folder_;
   bool named_folder_ = false;

@@ -1,11 +1,6 @@
 #include "ledger/steward.h"
 
-#include <pthread.h>
-
-#include <atomic>
-#include <csignal>
-#include <cstdlib>
-
+#include "base/threads.h"
 #include "heap/suspension.h"
 
 namespace pagewell::ledger {
@@ -17,47 +12,29 @@ constexpr auto period = 20ms;
 /// Publishing takes the heap's lock, and a thread that meets it there loses far more time than the lock is held.
 constexpr unsigned periods_to_publish = 4;
 
-std::atomic<bool> exiting{false};
-std::atomic<int> in_driver{0};  // Stewards that may be calling one.
-
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_driver = 0; });
-
-void stop_for_exit() {
-  exiting = true;
-  // One may be behind a heap's lock that is never released.
-  for (const auto deadline = Clock::now() + 2s; in_driver != 0 && Clock::now() < deadline;) {
-    std::this_thread::sleep_for(1ms);
-  }
-}
-
 }  // namespace
 
 Steward::Steward(Member& member, Heap& heap, const Regions& regions)
-    : member_{&member}, heap_{&heap}, regions_{&regions} {
-  (void)std::atexit(stop_for_exit);  // Each time, since handlers run newest first and this must precede the driver's.
-  sigset_t all{};
-  sigset_t before{};
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
-  thread_ = std::jthread{[this](const std::stop_token& stop) {
-    pthread_setname_np(pthread_self(), "pagewell");
-    for (unsigned tick = 0; !stop.stop_requested(); ++tick) {
-      std::this_thread::sleep_for(period);
-      if (exiting) continue;
+    : member_{&member},
+      heap_{&heap},
+      regions_{&regions},
+      thread_{start_thread("pagewell", [this](const std::stop_token& stop) { run(stop); })} {}
+
+void Steward::run(const std::stop_token& stop) {
+  for (unsigned tick = 0; !stop.stop_requested(); ++tick) {
+    std::this_thread::sleep_for(period);
+    const auto step = [&] {
       attempt([this] { answer(); });
       if (tick % periods_to_publish == 0) attempt([this] { publish(member_->mend()); });
-    }
-  }};
+    };
+    if (!unless_exiting(step)) return;
+  }
 }
 
 void Steward::answer() {
   if (!sparing_ && !member_->asked()) return;
-  ++in_driver;
-  // A driver that fails has answered too.
-  sparing_ = false;
-  if (!exiting) attempt([this] { sparing_ = !heap_->spare_idle(); });
-  --in_driver;
+  sparing_ = false;  // A driver that fails has answered too.
+  attempt([this] { sparing_ = !heap_->spare_idle(); });
   if (!sparing_) member_->answer();
 }
 

@@ -16,6 +16,7 @@ class Steward {
   Steward(Member& member, Heap& heap, const Regions& regions);
 
  private:
+  void run(const std::stop_token& stop);
   void publish(bool anew);
   void answer();
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <thread>
 
+#include "base/fork.h"
 #include "heap/registry.h"
 #include "ledger/budgets.h"
 #include "region/current.h"
@@ -17,10 +18,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A process has one place in each queue, so its threads wait one at a time. A forked child ignores its parent's.
-std::atomic<std::uint64_t> waiting_process{0};
-
-bool begin_waiting() { return waiting_process.exchange(process_identity()) != process_identity(); }
+/// A process has one place in each queue, so its threads wait one at a time.
+struct Queueing {
+  std::atomic<bool> taken{false};
+};
 
 using Place = std::pair<Heap*, Member*>;
 
@@ -46,7 +47,7 @@ std::optional<std::string> deadlock_partners(std::span<const Place> places) {
 }
 
 void await_share(Heap& heap, Member& member, std::span<const std::string> tags, std::span<const Place> places,
-                 const Patience& patience) {
+                 const Deadline& deadline) {
   for (;;) {
     const Bytes size = process_regions().room_to_resume(heap, tags);
     const Bytes idle = heap.stats().idle_bytes;
@@ -63,8 +64,8 @@ void await_share(Heap& heap, Member& member, std::span<const std::string> tags, 
       throw failure(Code::wrong_state, concat("this process and ", *partners, " wait for each other, in a deadlock"),
                     "Pause or free more in one of them, then retry.");
     }
-    if (!patience.nap()) {
-      throw failure(Code::timed_out, concat("it timed out after waiting ", patience.seconds(), " s for its share"),
+    if (!deadline.nap()) {
+      throw failure(Code::timed_out, concat("it timed out after waiting ", deadline.seconds(), " s for its share"),
                     "Pause or end a neighbour, or wait longer.");
     }
   }
@@ -72,36 +73,37 @@ void await_share(Heap& heap, Member& member, std::span<const std::string> tags, 
 
 }  // namespace
 
-Patience::Patience(double seconds, std::function<void()> interrupt)
+Deadline::Deadline(double seconds, std::function<void()> interrupt)
     : seconds_{seconds}, interrupt_{std::move(interrupt)} {
   if (std::isnan(seconds) || seconds < 0) {
     throw Error{Code::invalid_argument, "the timeout is ", seconds, ". Give seconds, from zero to infinity."};
   }
 }
 
-bool Patience::nap() const {
+bool Deadline::nap() const {
   if (std::chrono::duration<double>{Clock::now() - start_}.count() >= seconds_) return false;
   std::this_thread::sleep_for(5ms);
   if (interrupt_) interrupt_();
   return true;
 }
 
-void resume_in_turn(std::span<const std::string> tags, const Patience& patience) {
+void resume_in_turn(std::span<const std::string> tags, const Deadline& deadline) {
   const std::vector<Place> places = open_places();
-  while (!begin_waiting()) {
-    if (patience.nap()) continue;
+  std::atomic<bool>& queueing = process_local<Queueing>().taken;
+  while (queueing.exchange(true)) {
+    if (deadline.nap()) continue;
     throw Error{Code::timed_out, "cannot resume: it timed out behind another thread's resume. It is still paused. ",
                 "Resume both tags in one call, or wait longer."};
   }
   const Finally stop{[&] {
     for (const auto& [heap, member] : places) member->stop_waiting();
-    waiting_process = 0;
+    queueing = false;
   }};
-  for (const auto& [heap, member] : places) await_share(*heap, *member, tags, places, patience);
+  for (const auto& [heap, member] : places) await_share(*heap, *member, tags, places, deadline);
   process_regions().resume(tags);
 }
 
-StartupLock::StartupLock(std::vector<std::string> uuids, const Patience& patience) {
+StartupLock::StartupLock(std::vector<std::string> uuids, const Deadline& deadline) {
   std::ranges::sort(uuids);
   uuids.erase(std::ranges::unique(uuids).begin(), uuids.end());
   const std::string folder = state_folder();
@@ -109,10 +111,10 @@ StartupLock::StartupLock(std::vector<std::string> uuids, const Patience& patienc
     const LockFile& file = files_.emplace_back(folder, "startup-" + file_name_for(uuid), Access::write);
     std::array<pid_t, 1> holder{};
     while (!file.lock(0, Access::write)) {
-      if (patience.nap()) continue;
+      if (deadline.nap()) continue;
       file.read(0, std::as_writable_bytes(std::span{holder}));
       throw Error{Code::timed_out,
-                  concat("timed out after ", patience.seconds(), " s waiting for the start-up lock of device ", uuid,
+                  concat("timed out after ", deadline.seconds(), " s waiting for the start-up lock of device ", uuid,
                          ", which pid ", holder[0], " holds. Nothing is locked. Wait longer, or end that process.")};
     }
     holder[0] = getpid();

@@ -11,10 +11,10 @@
 
 namespace pagewell::ledger {
 
-class Patience {
+class Deadline {
  public:
   /// `seconds` may be zero or infinite. `interrupt` runs between tries, with no lock held, and may throw.
-  explicit Patience(double seconds, std::function<void()> interrupt = {});
+  explicit Deadline(double seconds, std::function<void()> interrupt = {});
 
   /// Sleeps until the next try, or returns false if the time is up.
   [[nodiscard]] bool nap() const;
@@ -28,13 +28,13 @@ class Patience {
 
 /// `Regions::resume` on the process's regions, once their share has come back on every device. `Code::timed_out`, or
 /// `Code::wrong_state` for the last of several processes that wait for each other, leaves them paused.
-void resume_in_turn(std::span<const std::string> tags, const Patience& patience);
+void resume_in_turn(std::span<const std::string> tags, const Deadline& deadline);
 
 /// Keeps every other `StartupLock` off these devices. All take them in one order, so none can deadlock.
 class StartupLock {
  public:
   /// `Code::timed_out` names the holder, and leaves nothing locked.
-  StartupLock(std::vector<std::string> uuids, const Patience& patience);
+  StartupLock(std::vector<std::string> uuids, const Deadline& deadline);
   StartupLock(const StartupLock&) = delete;
   StartupLock& operator=(const StartupLock&) = delete;
 

@@ -1,21 +1,13 @@
 #include "region/backup.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
+#include "base/random.h"
 
 namespace pagewell {
-namespace {
-
-std::uint64_t random_seed() {
-  std::random_device source;
-  return std::uniform_int_distribution<std::uint64_t>{}(source);
-}
-
-}  // namespace
 
 Backup::Backup(Driver& driver, std::unique_ptr<Store> store)
-    : driver_{&driver}, store_{std::move(store)}, seed_{random_seed()} {}
+    : driver_{&driver}, store_{std::move(store)}, seed_{random_number()} {}
 
 std::vector<Fingerprint> Backup::fingerprints(std::span<const LivePage> pages) {
   std::vector<Range> ranges(pages.size());

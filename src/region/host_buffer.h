@@ -1,11 +1,12 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <atomic>
+#include <optional>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/host_memory.h"
 
 namespace pagewell {
@@ -17,18 +18,19 @@ class HostBuffer {
   HostBuffer(const HostBuffer&) = delete;
   HostBuffer& operator=(const HostBuffer&) = delete;
   ~HostBuffer() {
-    // A forked child has gaps where the kept parts were, and may have mapped something else there.
-    const bool has_gaps = keeper_ != 0 && keeper_ != getpid();
-    if (!leaked_ && !has_gaps) attempt([this] { unreserve_host(range_); });
+    if (!leaked_ && !has_gaps()) attempt([this] { unreserve_host(range_); });
   }
 
   [[nodiscard]] Range part(Bytes offset, Bytes size) const { return {.start = range_.start + offset, .size = size}; }
 
   /// A fork copies pinned memory at once, and a child cannot use the device anyway.
   void keep_from_children(Range part) {
-    keeper_ = getpid();
+    keeper_ = fork_count();
     madvise(to_pointer(part.start), raw(part.size), MADV_DONTFORK);
   }
+
+  /// A forked child has gaps where the kept parts were, and may have mapped something else there.
+  [[nodiscard]] bool has_gaps() const { return keeper_ && *keeper_ != fork_count(); }
 
   /// For when a driver still has it pinned: other memory at these addresses would be mistaken for it.
   void leak() { leaked_ = true; }
@@ -36,7 +38,7 @@ class HostBuffer {
 
  private:
   Range range_;
-  pid_t keeper_ = 0;
+  std::optional<std::uint64_t> keeper_;  // The `fork_count` of the process that has the kept parts.
   std::atomic<bool> leaked_{false};
 };
 

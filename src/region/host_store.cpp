@@ -153,6 +153,7 @@ class HostStore final : public Store {
 
   /// Either range may be empty.
   void give_back(const Mirror& mirror, Range pinned, Range memory) {
+    if (mirror.buffer->has_gaps()) return;
     const auto chore = [heap = heap_, buffer = mirror.buffer, pinned, memory] {
       const auto unpin = [&] { heap->driver().copier().unpin(pinned); };
       const auto unpin_or_leak = [&] {

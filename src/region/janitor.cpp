@@ -1,19 +1,15 @@
 #include "region/janitor.h"
 
-#include <pthread.h>
-
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdlib>
 #include <deque>
 #include <mutex>
-#include <thread>
+
+#include "base/fork.h"
+#include "base/threads.h"
 
 namespace pagewell::janitor {
 namespace {
-
-std::atomic<bool> closed{false};
 
 struct Chores {
   std::mutex mutex;
@@ -22,28 +18,19 @@ struct Chores {
   bool working = false;
 };
 
-Chores& chores() {
-  static Chores* const all = [] {
-    pthread_atfork(nullptr, nullptr, [] { closed = true; });
-    (void)std::atexit([] {
-      if (closed.exchange(true)) return;
-      std::unique_lock lock{chores().mutex};
-      chores().stopped.wait(lock, [] { return !chores().working; });
-    });
-    return new Chores;
-  }();
-  return *all;
+void carry_out(const std::function<bool()>& chore) {
+  bool done = false;
+  while (unless_exiting([&] { done = chore(); }) && !done) std::this_thread::sleep_for(std::chrono::milliseconds{1});
 }
 
-void work() {
-  Chores& all = chores();
+void work(Chores& all) {
   std::unique_lock lock{all.mutex};
-  while (!all.queue.empty() && !closed) {
+  while (!all.queue.empty()) {
     std::function<bool()> chore = std::move(all.queue.front());
     all.queue.pop_front();
     lock.unlock();
-    while (!closed && !chore()) std::this_thread::sleep_for(std::chrono::milliseconds{1});
-    chore = nullptr;
+    carry_out(chore);
+    chore = nullptr;  // Dropping what it owns may take long too.
     lock.lock();
   }
   all.working = false;
@@ -53,23 +40,21 @@ void work() {
 }  // namespace
 
 void add(std::function<bool()> chore) {
-  if (closed) return;
-  Chores& all = chores();
+  auto& all = process_local<Chores>();
   const std::scoped_lock lock{all.mutex};
   all.queue.push_back(std::move(chore));
   if (all.working) return;
-  std::thread{work}.detach();
+  start_thread("pagewell-tidy", [&all](const std::stop_token& /*stop*/) { work(all); }).detach();
   all.working = true;
 }
 
 void settle() {
-  if (closed) return;
-  Chores& all = chores();
+  auto& all = process_local<Chores>();
   std::unique_lock lock{all.mutex};
   if (!all.working && !all.queue.empty()) {  // No thread could be started.
     all.working = true;
     lock.unlock();
-    work();
+    work(all);
     return;
   }
   all.stopped.wait(lock, [&] { return !all.working; });

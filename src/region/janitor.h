@@ -6,8 +6,8 @@
 
 namespace pagewell::janitor {
 
-/// Runs `chore` soon, and again until it returns true. It must not throw. In a forked child and once exit has begun,
-/// chores are dropped.
+/// Runs `chore` soon, and again until it returns true. It must not throw. Once exit has begun, chores are dropped. A
+/// forked child has none of its parent's.
 void add(std::function<bool()> chore);
 
 /// Waits until no chore is left.

@@ -1,8 +1,8 @@
 #include "region/regions.h"
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/host_memory.h"
 #include "base/text.h"
 #include "region/backup.h"
@@ -300,8 +300,7 @@ void Regions::set_backup_folder(std::string folder) {
 std::string Regions::backup_folder() const {
   if (!backup_folder_.empty()) return backup_folder_;
   for (const char* name : {"PAGEWELL_BACKUP_DIR", "TMPDIR"}) {
-    const char* const folder = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-    if (folder != nullptr && *folder != '\0') return folder;
+    if (std::string folder = environment_variable(name); !folder.empty()) return folder;
   }
   return "/var/tmp";  // /tmp is often in memory.
 }

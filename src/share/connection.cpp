@@ -1,10 +1,10 @@
 #include "share/connection.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <map>
 
+#include "base/fork.h"
 #include "share/directory.h"
 
 namespace pagewell::share {
@@ -12,25 +12,22 @@ namespace {
 
 constexpr Patience release_patience{1000};
 
-std::mutex table_mutex;
-auto* const table = new std::map<ProcessId, std::weak_ptr<Connection>>;  // NOLINT(cert-err58-cpp)
-
-[[maybe_unused]] const bool fork_handlers = pthread_atfork([] { table_mutex.lock(); }, [] { table_mutex.unlock(); },
-                                                           [] {
-                                                             table->clear();
-                                                             table_mutex.unlock();
-                                                           }) == 0;
+struct Connections {
+  std::mutex mutex;
+  std::map<ProcessId, std::weak_ptr<Connection>> table;
+};
 
 }  // namespace
 
 std::shared_ptr<Connection> Connection::to(ProcessId process) {
-  const std::scoped_lock lock{table_mutex};
-  std::erase_if(*table, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<Connection> connection = (*table)[process].lock();
+  auto& [mutex, table] = process_local<Connections>();
+  const std::scoped_lock lock{mutex};
+  std::erase_if(table, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Connection> connection = table[process].lock();
   if (connection != nullptr && !connection->channel_.hung_up()) return connection;
   Descriptor socket = Directory{Access::read}.connect(process);
   if (!socket) return nullptr;
-  (*table)[process] = connection = std::make_shared<Connection>(std::move(socket));
+  table[process] = connection = std::make_shared<Connection>(std::move(socket));
   return connection;
 }
 

@@ -1,16 +1,14 @@
 // Keeps dropped mappings for a moment. A stream of small tensors comes from the same few pages, and mapping one costs
 // more than all the rest of receiving a tensor.
-#include <pthread.h>
 
-#include <cstdlib>
 #include <map>
 #include <mutex>
-#include <thread>
 
+#include "base/fork.h"
+#include "base/threads.h"
 #include "heap/registry.h"
 #include "share/channel.h"
 #include "share/share.h"
-#include "share/support.h"
 
 namespace pagewell::share {
 namespace {
@@ -26,50 +24,40 @@ struct Lingering {
   std::mutex mutex;
   std::map<std::shared_ptr<const Attachment>, Clock::time_point> deadlines;
   bool timer_runs = false;
-  std::mutex unmapping;  // The exit waits for it, since no driver may be called afterwards.
-  bool exiting = false;
 };
-
-Lingering* lingering = new Lingering;  // NOLINT(cert-err58-cpp): never destroyed.
-
-// A child has no timer and none of the loans, and the locks may be held.
-[[maybe_unused]] const bool fork_handler = pthread_atfork(nullptr, nullptr, [] { lingering = new Lingering; }) == 0;
 
 bool capturing(const Attachment& attachment) {
   return !find_heap(attachment.buffers.front().device)->between_captures([] {});
 }
 
-void run_timer(Lingering& state) {
-  for (bool more = true; more;) {
-    std::this_thread::sleep_for(linger_time / 5);
-    const std::scoped_lock unmapping{state.unmapping};
-    if (state.exiting) return;
-    decltype(state.deadlines) expired;  // Destroyed after the next lock is released.
-    const std::scoped_lock lock{state.mutex};
-    for (auto next = state.deadlines.begin(); next != state.deadlines.end();) {
-      if (const auto entry = next++; entry->second <= Clock::now() && !capturing(*entry->first)) {
-        expired.insert(state.deadlines.extract(entry));
-      }
+/// Says whether any are left. If not, the timer must end.
+bool drop_expired(Lingering& state) {
+  decltype(state.deadlines) expired;  // Destroyed after the lock is released.
+  const std::scoped_lock lock{state.mutex};
+  for (auto next = state.deadlines.begin(); next != state.deadlines.end();) {
+    if (const auto entry = next++; entry->second <= Clock::now() && !capturing(*entry->first)) {
+      expired.insert(state.deadlines.extract(entry));
     }
-    more = state.timer_runs = !state.deadlines.empty();
   }
+  return state.timer_runs = !state.deadlines.empty();
 }
 
-void stop_timer() {
-  const std::scoped_lock unmapping{lingering->unmapping};
-  lingering->exiting = true;
+void run_timer(const std::stop_token& /*stop*/) {
+  for (bool more = true; more;) {
+    std::this_thread::sleep_for(linger_time / 5);
+    if (!unless_exiting([&] { more = drop_expired(process_local<Lingering>()); })) return;
+  }
 }
 
 }  // namespace
 
 void keep_briefly(const std::shared_ptr<const Attachment>& attachment) noexcept {
   if (attachment->buffers.front().range.size > largest_lingering) return;
-  Lingering& state = *lingering;
   attempt([&] {
-    [[maybe_unused]] static const int once = std::atexit(stop_timer);
+    auto& state = process_local<Lingering>();
     const std::scoped_lock lock{state.mutex};
     if (state.deadlines.size() == most_lingering && !state.deadlines.contains(attachment)) return;
-    if (!state.timer_runs) start_thread([&state] { run_timer(state); });
+    if (!state.timer_runs) start_thread("pagewell-share", run_timer).detach();
     state.timer_runs = true;
     state.deadlines[attachment] = Clock::now() + linger_time;
   });

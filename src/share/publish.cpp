@@ -5,6 +5,7 @@
 #include <set>
 #include <thread>
 
+#include "base/threads.h"
 #include "heap/registry.h"
 #include "region/current.h"
 #include "region/regions.h"
@@ -19,17 +20,16 @@ using namespace std::chrono_literals;
 // All trivially destructible, so that they still work while the process exits.
 std::mutex mutex;  // Comes before the heaps' locks.
 std::atomic<Server*> running{nullptr};
-bool exiting = false;
 std::atomic<std::uint64_t> offers_made{0};
 
-void run(Server* server) {
+void run(Server& server) {
   for (;;) {
     Server::Wait wait{.sockets = {}, .milliseconds = 100};
-    {
+    const auto work = [&] {
       const std::scoped_lock lock{mutex};
-      if (exiting) return;
-      attempt([&] { wait = server->work(); });
-    }
+      attempt([&] { wait = server.work(); });
+    };
+    if (!unless_exiting(work)) return;
     poll(wait.sockets.data(), wait.sockets.size(), wait.milliseconds);
   }
 }
@@ -39,16 +39,16 @@ void settle(std::span<const RegionId> regions) {
   for (const auto start = Clock::now(); Clock::now() < start + 30s; std::this_thread::sleep_for(1ms)) {
     const std::scoped_lock lock{mutex};
     Server* const server = running;
-    if (server == nullptr || exiting) return;
+    if (server == nullptr) return;
     // Only time tells a mapping that lingers from one in use.
     if (!server->settle() && (Clock::now() > start + 2s || !server->lends_by_token(regions))) return;
   }
 }
 
-void stop() {
+void leave() {
+  stop_threads();
   const std::scoped_lock lock{mutex};
   if (running != nullptr) running.load()->leave();
-  exiting = true;
 }
 
 Server& server() {
@@ -56,10 +56,10 @@ Server& server() {
   const std::scoped_lock lock{mutex};
   if (running == nullptr) {
     auto made = std::make_unique<Server>();
-    start_thread([server = made.get()] { run(server); });
+    start_thread("pagewell-share", [&server = *made](const std::stop_token& /*stop*/) { run(server); }).detach();
     running = made.release();
     process_regions().before_pause(settle);
-    (void)std::atexit(stop);
+    (void)std::atexit(leave);
   }
   return *running;
 }

@@ -3,8 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <random>
-
+#include "base/random.h"
 #include "base/text.h"
 #include "heap/registry.h"
 
@@ -19,11 +18,6 @@ constexpr auto longest_silence = 60s;          // Of a client with no loans.
 constexpr auto longest_death = 3s;             // From a killed receiver's socket to the end of its kernels.
 constexpr auto rest_after = 250ms;
 constexpr int retry_milliseconds = 20;
-
-std::uint64_t random_number() {
-  std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>{}(device);
-}
 
 /// False if there is no telling.
 bool has_ended(pid_t pid) {

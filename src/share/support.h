@@ -1,12 +1,6 @@
 // What both sides of sharing need.
 #pragma once
 
-#include <pthread.h>
-
-#include <csignal>
-#include <thread>
-
-#include "base/finally.h"
 #include "base/text.h"
 #include "driver/wait_for_all.h"
 #include "heap/heap.h"
@@ -23,19 +17,6 @@ inline void check_name(const std::string& name) {
 /// False, at once, during a graph capture.
 inline bool wait_for_device(Heap& heap) {
   return heap.between_captures([&] { wait_for_all(heap.driver()); });
-}
-
-/// Detached, and deaf to the program's signals.
-template <class Body>
-void start_thread(const Body& body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
-  std::thread thread{body};
-  pthread_setname_np(thread.native_handle(), "pagewell-share");
-  thread.detach();
 }
 
 /// Runs `step`, and puts "cannot `action`: " before its error.

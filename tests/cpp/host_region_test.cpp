@@ -180,7 +180,6 @@ TEST_F(HostRegion, APauseWithNoRoomOnDiskChangesNothingAndARetryWorks) {
   EXPECT_TRUE(in_memory.count_from(1) && on_disk.count_from(1));
 }
 
-// One page a region, so that the child starts no thread: ThreadSanitizer forbids it.
 TEST_F(HostRegion, AForkedChildAndItsParentKeepTheirOwnBackups) {
   const std::array blocks{numbers(Keep::host, huge_page, true), numbers(Keep::disk, huge_page, true)};
   const auto all_count_from = [&](std::uint64_t first) {

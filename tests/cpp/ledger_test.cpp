@@ -21,7 +21,7 @@
 #include "support/child.h"
 #include "support/testbed.h"
 
-// A forked child that takes pages starts a steward.
+// Forked children start background threads of their own.
 extern "C" const char* __tsan_default_options() { return "die_after_fork=0"; }
 
 namespace pagewell::testing {
@@ -418,7 +418,7 @@ bool kill_after(int calls, const Body& body) {
 
 TEST_F(Ledger, AProcessKilledAtAnyStepLeavesItSoundAndItsShareFree) {
   const auto life = [&] {
-    const StartupLock lock{{"GPU-test"}, Patience{0}};
+    const StartupLock lock{{"GPU-test"}, Deadline{0}};
     Process process{60_MiB};
     process.publish({.live = 1_MiB, .tags = {{"weights", {}}}});
     process.lend(40_MiB);
@@ -438,7 +438,7 @@ TEST_F(Ledger, AProcessKilledAtAnyStepLeavesItSoundAndItsShareFree) {
       Process successor{alone ? total : 70_MiB};
       EXPECT_EQ(successor.shares().others.size(), alone ? 0 : 1);
       EXPECT_TRUE(successor.take(70_MiB));
-      const StartupLock lock{{"GPU-test"}, Patience{0}};
+      const StartupLock lock{{"GPU-test"}, Deadline{0}};
       if (alone) fs::remove(file());  // So that the next one has to create it.
     } while (kill_after(calls++, life));
     EXPECT_GT(calls, 60);
@@ -447,14 +447,14 @@ TEST_F(Ledger, AProcessKilledAtAnyStepLeavesItSoundAndItsShareFree) {
 
 TEST_F(Ledger, StartupLocksAreTakenInOneOrder) {
   const auto repeat = [](const std::vector<std::string>& uuids) {
-    for (int round = 0; round < 50; ++round) const StartupLock lock{uuids, Patience{60}};
+    for (int round = 0; round < 50; ++round) const StartupLock lock{uuids, Deadline{60}};
   };
   auto other = std::async(std::launch::async, repeat, std::vector<std::string>{"a", "b/c", "a"});
   repeat({"b/c", "a"});
   other.get();
-  const StartupLock last{{"b/c"}, Patience{0}};
-  EXPECT_THAT([] { StartupLock({"a", "b/c"}, Patience{0}); }, fails_with(Code::timed_out, "b/c"));
-  const StartupLock first{{"a"}, Patience{0}};
+  const StartupLock last{{"b/c"}, Deadline{0}};
+  EXPECT_THAT([] { StartupLock({"a", "b/c"}, Deadline{0}); }, fails_with(Code::timed_out, "b/c"));
+  const StartupLock first{{"a"}, Deadline{0}};
 }
 
 TEST(SpareIdle, WaitsForEveryStreamWithoutBlockingAndNotDuringACapture) {

@@ -1,14 +1,17 @@
-// The process's heaps, and what a fork does to them.
+// The process's heaps and background threads, and what a fork or the exit does to them.
 #include "heap/registry.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <future>
 #include <span>
 #include <thread>
 
+#include "base/threads.h"
+#include "region/janitor.h"
 #include "support/child.h"
 #include "support/testbed.h"
 
@@ -91,6 +94,65 @@ TEST(Fork, LeavesNoLockHeldWhileOtherThreadsAllocate) {
               })),
               0);
   }
+}
+
+bool janitor_works() {
+  bool done = false;
+  janitor::add([&] { return done = true; });
+  janitor::settle();
+  return done;
+}
+
+TEST(Fork, TheChildHasAJanitorOfItsOwnAndNoneOfTheParentsChores) {
+  std::promise<void> begun;
+  std::promise<void> forked;
+  janitor::add([&] {
+    begun.set_value();
+    forked.get_future().wait();
+    return true;
+  });
+  bool queued_one_ran = false;
+  janitor::add([&] { return queued_one_ran = true; });
+  begun.get_future().wait();
+  EXPECT_EQ(status_of(start_child([&] { return janitor_works() && !queued_one_ran; })), 0);
+  forked.set_value();
+  janitor::settle();
+  EXPECT_TRUE(queued_one_ran);
+}
+
+TEST(BackgroundThreads, TakeNoSignalAndLeaveTheStartersMaskAlone) {
+  const auto blocks = [](int signal) {
+    sigset_t mask{};
+    pthread_sigmask(SIG_SETMASK, nullptr, &mask);
+    return sigismember(&mask, signal) == 1;
+  };
+  const bool before = blocks(SIGUSR1);
+  janitor::add([&] {
+    EXPECT_TRUE(blocks(SIGUSR1) && blocks(SIGINT) && blocks(SIGTERM));
+    return true;
+  });
+  janitor::settle();
+  EXPECT_EQ(blocks(SIGUSR1), before);
+}
+
+TEST(BackgroundThreads, TheExitWaitsForARunningStepAndAllowsNoMore) {
+  const auto program = [] {
+    std::promise<void> begun;
+    std::atomic<bool> ended{false};
+    const std::jthread thread = start_thread("test", [&](const std::stop_token& /*stop*/) {
+      unless_exiting([&] {
+        begun.set_value();
+        while (unless_exiting([] {})) std::this_thread::yield();
+        ended = true;
+      });
+    });
+    begun.get_future().wait();
+    const auto start = std::chrono::steady_clock::now();
+    stop_threads();
+    const bool gave_up = std::chrono::steady_clock::now() - start >= std::chrono::seconds{5};
+    return (ended || gave_up) && !janitor_works();
+  };
+  EXPECT_EQ(status_of(start_child(program)), 0);
 }
 
 }  // namespace

@@ -1,0 +1,62 @@
+// The fork and exit handlers behind fork.h and threads.h.
+#include <pthread.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+
+#include "base/finally.h"
+#include "base/fork.h"
+#include "base/threads.h"
+
+namespace pagewell {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A step may be behind a lock that is never released.
+constexpr auto longest_wait_at_exit = 5s;
+
+std::uint64_t forks = 0;
+std::atomic<bool> exiting{false};
+std::atomic<int> running_steps{0};
+
+[[gnu::constructor(process_first)]] void add_handlers() {
+  pthread_atfork(nullptr, nullptr, [] {
+    ++forks;
+    running_steps = 0;
+  });
+  (void)std::atexit(stop_threads);
+}
+
+}  // namespace
+
+std::uint64_t fork_count() { return forks; }
+
+std::jthread start_thread(const char* name, std::function<void(const std::stop_token&)> body) {
+  sigset_t all{};
+  sigset_t before{};
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const Finally restore{[&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); }};
+  return std::jthread{[name, body = std::move(body)](const std::stop_token& stop) {
+    pthread_setname_np(pthread_self(), name);
+    body(stop);
+  }};
+}
+
+bool unless_exiting(const std::function<void()>& step) {
+  ++running_steps;
+  const bool allowed = !exiting;
+  if (allowed) step();
+  --running_steps;
+  return allowed;
+}
+
+void stop_threads() {
+  if (exiting.exchange(true)) return;
+  const auto deadline = std::chrono::steady_clock::now() + longest_wait_at_exit;
+  while (running_steps != 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
+}
+
+}  // namespace pagewell
