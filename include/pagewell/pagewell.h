@@ -69,9 +69,8 @@ pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats
 /* Waits for every open device, then gives its idle pages back, and drops retained backups. */
 pagewell_status pagewell_trim(void);
 
-/* From now on, each device of this kind, open or not, uses host memory for blocks that pass its budget or its memory.
- * Host pages are slow to make, so unless `likely` is zero, a thread makes some ahead. Set the budget first. */
-pagewell_status pagewell_enable_spill(int32_t kind, int32_t likely);
+/* From now on, each device of this kind, open or not, puts what passes its budget or its memory in host memory. */
+pagewell_status pagewell_enable_spill(int32_t kind);
 
 /* Waits for each device that has spilled, then moves back what fits. No other thread may use blocks meanwhile. Sets
  * *left to the bytes that stay in host memory. */

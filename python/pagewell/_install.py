@@ -9,7 +9,8 @@ import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from pagewell import _arguments, _budget, _devices, _layer, _npu, _spill
+from pagewell import _arguments, _budget, _devices, _layer, _npu
+from pagewell._core import spill as _spill
 from pagewell._install_error import InstallError
 from pagewell._layer_command import TorchBuild
 from pagewell.accelerator import _presence, _vendors
@@ -43,7 +44,8 @@ def install(
     if amount or kind not in _devices.installed:
         _budget.reserve(kind, index, amount)
     try:
-        _spill.configure(kind, wanted=spill, budgeted=amount is not None)
+        if spill:
+            _spill.enable(kind)
         if kind not in _devices.installed:
             _replace_allocator(kind)
             _devices.installed.add(kind)

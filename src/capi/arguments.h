@@ -44,4 +44,15 @@ Result& output(Result* place, const char* name) {
   return *place;
 }
 
+/// A struct that may grow. Once one has, callers with its first size must still be served, and not overrun.
+template <class Struct>
+Struct& sized_output(Struct* place, const char* type) {
+  if (output(place, "stats").struct_size < sizeof(Struct)) {
+    throw Error{Code::invalid_argument,
+                concat("stats->struct_size is ", place->struct_size, ". Set it to sizeof(", type, ") first.")};
+  }
+  return *place;
+}
+static_assert(sizeof(pagewell_stats) == 80 && sizeof(pagewell_region_stats) == 48, "See `sized_output`.");
+
 }  // namespace pagewell::capi

@@ -1,7 +1,4 @@
 // The heaps through the C interface. Arguments are checked before any device is opened.
-#include <cstddef>
-#include <cstring>
-
 #include "capi/arguments.h"
 #include "capi/boundary.h"
 #include "heap/registry.h"
@@ -61,24 +58,18 @@ void record_stream(Device device, const void* pointer, Device stream_device, con
 }
 
 void get_stats(Device device, pagewell_stats& out) {
-  // Programs built with an earlier, shorter struct must still be served, and not overrun.
-  if (out.struct_size < offsetof(pagewell_stats, spilled_bytes)) {
-    throw Error{Code::invalid_argument,
-                concat("stats->struct_size is ", out.struct_size, ". Set it to sizeof(pagewell_stats) first.")};
-  }
   const Heap* heap = find_heap(device);
   const Stats now = heap != nullptr ? heap->stats() : Stats{};
-  const pagewell_stats all{.struct_size = std::min<std::uint64_t>(out.struct_size, sizeof all),
-                           .live_bytes = now.live_bytes.all.current,
-                           .held_bytes = now.held_bytes.all.current,
-                           .peak_live_bytes = now.live_bytes.all.peak,
-                           .peak_held_bytes = now.held_bytes.all.peak,
-                           .idle_bytes = raw(now.idle_bytes),
-                           .pinned_bytes = raw(now.pinned_bytes),
-                           .driver_calls = now.driver_calls,
-                           .spilled_bytes = now.spilled_bytes.current,
-                           .peak_spilled_bytes = now.spilled_bytes.peak};
-  std::memcpy(&out, &all, all.struct_size);
+  out = {.struct_size = sizeof out,
+         .live_bytes = now.live_bytes.all.current,
+         .held_bytes = now.held_bytes.all.current,
+         .peak_live_bytes = now.live_bytes.all.peak,
+         .peak_held_bytes = now.held_bytes.all.peak,
+         .idle_bytes = raw(now.idle_bytes),
+         .pinned_bytes = raw(now.pinned_bytes),
+         .driver_calls = now.driver_calls,
+         .spilled_bytes = now.spilled_bytes.current,
+         .peak_spilled_bytes = now.spilled_bytes.peak};
 }
 
 }  // namespace
@@ -103,7 +94,7 @@ pagewell_status pagewell_record_stream(pagewell_device device, void* pointer, pa
 }
 
 pagewell_status pagewell_get_stats(pagewell_device device, pagewell_stats* stats) {
-  return guarded([&] { get_stats(checked_device(device), output(stats, "stats")); });
+  return guarded([&] { get_stats(checked_device(device), sized_output(stats, "pagewell_stats")); });
 }
 
 pagewell_status pagewell_trim() { return guarded(pagewell::trim_process); }

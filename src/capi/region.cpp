@@ -50,11 +50,6 @@ void leave() {
 }
 
 void get_stats(Device device, const std::string& tag, pagewell_region_stats& out) {
-  static_assert(sizeof out == 48, "Programs built with the 48-byte struct must still be served, and not overrun.");
-  if (out.struct_size < sizeof out) {
-    throw Error{Code::invalid_argument, "stats->struct_size is ", out.struct_size,
-                ". Set it to sizeof(pagewell_region_stats) first."};
-  }
   const auto found = process_regions().stats(find_heap(device)).extract(tag);
   if (!found) throw Error{Code::invalid_argument, "no region has the tag ", in_quotes(tag), ". Enter one first."};
   const TagStats& now = found.mapped();
@@ -90,5 +85,6 @@ pagewell_status pagewell_resume(const char* const* tags, size_t count) {
 }
 
 pagewell_status pagewell_get_region_stats(pagewell_device device, const char* tag, pagewell_region_stats* stats) {
-  return guarded([&] { get_stats(checked_device(device), checked_tag(tag), output(stats, "stats")); });
+  return guarded(
+      [&] { get_stats(checked_device(device), checked_tag(tag), sized_output(stats, "pagewell_region_stats")); });
 }

@@ -6,8 +6,8 @@
 
 using namespace pagewell::capi;
 
-pagewell_status pagewell_enable_spill(int32_t kind, int32_t likely) {
-  return guarded([&] { pagewell::enable_spill(checked_device({.kind = kind, .index = 0}).kind, likely != 0); });
+pagewell_status pagewell_enable_spill(int32_t kind) {
+  return guarded([&] { pagewell::enable_spill(checked_device({.kind = kind, .index = 0}).kind); });
 }
 
 pagewell_status pagewell_unspill(uint64_t* left) {

@@ -89,14 +89,15 @@ void Backing::employ(Site site) noexcept {
 }
 
 void Backing::pause(Extent& extent) noexcept {
-  Arena& arena = *extent.arena;
-  for (Slot& slot : extent.slots) {
-    if (slot.page == nullptr) continue;
-    vacate(arena, slot);
-    if (std::exchange(slot.paused, true)) continue;
-    arena.awaited += arena.page_size;
-    stats_->paused_bytes += arena.page_size;
-  }
+  for (Slot& slot : extent.slots) pause(*extent.arena, slot);
+}
+
+void Backing::pause(Arena& arena, Slot& slot) noexcept {
+  if (slot.page == nullptr) return;
+  vacate(arena, slot);
+  if (std::exchange(slot.paused, true)) return;
+  arena.awaited += arena.page_size;
+  stats_->paused_bytes += arena.page_size;
 }
 
 void Backing::refill(Extent& extent, std::uint32_t view, SlotRange slots) {

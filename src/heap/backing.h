@@ -32,8 +32,11 @@ class Backing {
   void pause(Extent& extent) noexcept;
   /// Gives paused slots pages again, mapped in `view`. They stay marked as paused.
   void refill(Extent& extent, std::uint32_t view, SlotRange slots);
-  /// Gives the slot a device page for its host page, and says whether one was to be had. All work has finished.
+  /// Gives the slot a device page for its host page, and says whether one was to be had. All work has finished. A
+  /// failure after `save` strands the slot: it has no page, and counts as paused.
   bool unspill(Extent& extent, std::uint32_t slot, const PageCopy& save, const PageCopy& restore);
+  /// Gives a stranded slot a page of either tier. After a failure it is still stranded.
+  void rescue(Extent& extent, std::uint32_t slot, const PageCopy& restore);
   void unmark_paused(Arena& arena, Slot& slot) noexcept;
   void listen(PauseListener* listener) { listener_ = listener; }
 
@@ -55,6 +58,7 @@ class Backing {
   void employ(Site site) noexcept;
   void carry_out(const Plan& plan, Site first);
   void vacate(Arena& arena, Slot& slot) noexcept;
+  void pause(Arena& arena, Slot& slot) noexcept;
 
   bool aliasing_;
   PagePool* pages_;

@@ -108,7 +108,11 @@ void Heap::observe(Observer* observer) {
   state_->journal.observe(observer);
 }
 
-void Heap::lock() { state_->mutex.lock(); }
-void Heap::unlock() { state_->mutex.unlock(); }
+void Heap::lock() { std::lock(state_->mutex, state_->capture_gate); }
+
+void Heap::unlock() {
+  state_->capture_gate.unlock();
+  state_->mutex.unlock();
+}
 
 }  // namespace pagewell

@@ -66,8 +66,9 @@ class Heap {
   /// Lets blocks outside pools use up to `limit` of host memory where they would otherwise fail. Zero: none.
   /// `notify` runs under the heap's lock after a block has got host pages.
   void set_spill_limit(Bytes limit, void (*notify)(const Driver&) = nullptr);
-  /// Makes one idle host page ahead of need, without holding the lock meanwhile. False if the heap has enough already.
-  bool stock_host_page();
+  /// Makes one idle host page ahead of need, without holding the lock meanwhile. False if the host pages would
+  /// then pass `wanted` or the spill limit.
+  bool stock_host_page(Bytes wanted);
   /// Gives idle host pages back. `trim` keeps them, since they are slow to make and are not the device's.
   void release_host_pages();
   /// Null for none. It outlives its use, and is asked at once for what the heap holds: `Code::out_of_memory` if it

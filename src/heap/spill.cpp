@@ -15,14 +15,11 @@ void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
   state_->largest_block = state_->device_total + limit;
 }
 
-bool Heap::stock_host_page() {
+bool Heap::stock_host_page(Bytes wanted) {
   HeapState& heap = *state_;
   const Bytes page = heap.capabilities.large_page;
   std::unique_lock lock{heap.mutex};
-  // Enough for a peak that passes what the heap may hold by a seventh.
-  const Bytes wanted =
-      std::min(heap.pages.host_limit, (Bytes{heap.stats.held_bytes.all.current} + heap.pages.room()) / 7);
-  const auto enough = [&] { return heap.stats.host_held_bytes + page > wanted; };
+  const auto enough = [&] { return heap.stats.host_held_bytes + page > std::min(wanted, heap.pages.host_limit); };
   if (enough()) return false;
   lock.unlock();
   const PageHandle handle = heap.driver->create_on_host(page);
@@ -44,6 +41,10 @@ void Heap::release_host_pages() {
 Span* HeapState::spill(const Request& request, Bytes size, std::string& cause) {
   if (pages.host_limit == 0_B || !may_spill(request)) return nullptr;
   Lane& lane = lane_for(request, true);
+  if (lane.small.paused || lane.large.paused) {
+    cause += ", and it cannot spill until an unspill that failed has been called again";
+    return nullptr;
+  }
   try {
     Span* const block = place(size <= lane.small.page_size / 2 ? lane.small : lane.large, size, last_effort());
     if (notify_of_spill != nullptr && stats.spilled_bytes.current != 0) attempt([this] { notify_of_spill(*driver); });
@@ -72,30 +73,37 @@ bool Backing::unspill(Extent& extent, std::uint32_t slot, const PageCopy& save, 
   }
   const Finally tidy{[&] { pages_->release_unmapped(fresh); }};
   if (!aliasing_) pages_->unmap(fresh[0]->sites);
+  extent.paused_sites.reserve(extent.paused_sites.size() + sites.size());
   save(range_of(home));
 
-  const auto put = [&](Page* page) {
+  try {
     for (const Site site : sites) {
-      if (mapping_at(site).page == page) continue;
-      if (mapping_at(site).page != nullptr) pages_->unmap({site});
-      pages_->map(site, {&page, 1});
+      pages_->unmap({site});
+      pages_->map(site, fresh);
     }
     restore(range_of(home));
-  };
-  // Whichever page ends up in place gets the contents, and a driver that keeps failing has lost the device anyway.
-  const Finally settle{[&] {
-    if (mapping_at(home).page == nullptr) return;
-    vacate(arena, extent.slots[slot]);
-    employ(home);
-    journal_->flush();
-  }};
-  try {
-    put(fresh[0]);
-  } catch (const Error&) {
-    put(&old);
+  } catch (...) {
+    pause(arena, extent.slots[slot]);
+    extent.paused_sites.insert(extent.paused_sites.end(), sites.begin(), sites.end());
     throw;
   }
+  vacate(arena, extent.slots[slot]);
+  employ(home);
+  journal_->flush();
   return true;
+}
+
+void Backing::rescue(Extent& extent, std::uint32_t slot, const PageCopy& restore) {
+  try {
+    for (const Site site : extent.paused_sites) {
+      if (site.slot == slot) refill(extent, site.view, {.first = slot, .last = slot});
+    }
+    restore(range_of(extent.slots[slot].page->home));
+  } catch (...) {
+    pause(*extent.arena, extent.slots[slot]);
+    throw;
+  }
+  unmark_paused(*extent.arena, extent.slots[slot]);
 }
 
 }  // namespace pagewell

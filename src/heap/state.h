@@ -143,6 +143,7 @@ struct HeapState {
   Epoch offer = 0;                   // The whole device's epoch that `spare_idle` awaits, if any.
   bool unannounced_capture = false;  // The driver has told the allocation under way that a stream is capturing.
   std::set<RegionId> paused_regions;
+  std::map<SlotId, std::vector<std::byte>> stranded;  // The contents of slots that a failed unspill left with no page.
   std::map<LaneKey, Lane> lanes;
   std::pair<const LaneKey, Lane>* latest_lane = nullptr;
 };

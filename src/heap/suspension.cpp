@@ -54,10 +54,51 @@ void show_blocks(const HeapState& heap, Arena& arena) {
   });
 }
 
+SlotId slot_id(const Extent& extent, std::uint32_t slot) {
+  return {.extent = extent.serial, .offset = extent.page_size() * slot};
+}
+
 LivePage live_page(const Extent& extent, std::uint32_t slot) {
-  return {.id = {.extent = extent.serial, .offset = extent.page_size() * slot},
-          .range = range_of(extent.slots[slot].page->home),
-          .extent_size = extent.size};
+  return {.id = slot_id(extent, slot), .range = range_of(extent.slots[slot].page->home), .extent_size = extent.size};
+}
+
+/// An arena with a stranded slot stays paused by itself, so that nothing looks for that slot's page.
+bool is_stranded(const HeapState& heap, const Arena& arena) {
+  return arena.paused && !heap.paused_regions.contains(arena.region);
+}
+
+PageCopy copy_from(HeapState& heap, Address host) {
+  return [&copier = heap.driver->copier(), host](Range page) {
+    copier.copy_from_host(page, host);
+    copier.finish();
+  };
+}
+
+void unspill_arena(HeapState& heap, Arena& arena, Address buffer) {
+  const PageCopy save = [&copier = heap.driver->copier(), buffer](Range page) {
+    copier.copy_to_host(buffer, page);
+    copier.finish();
+  };
+  // The history has no way to say that a page changed under a block, so the blocks leave it for the moment.
+  arena.paused = true;
+  hide_blocks(heap, arena);
+  const Finally show{[&] {
+    if (arena.awaited != 0_B) return;
+    show_blocks(heap, arena);
+    arena.paused = false;
+  }};
+  for (Extent& extent : arena.extents()) {
+    for (std::uint32_t slot = 0; slot < extent.slots.size(); ++slot) {
+      if (!extent.backed(slot) || extent.slots[slot].page->tier != Tier::host) continue;
+      try {
+        if (!heap.backing.unspill(extent, slot, save, copy_from(heap, buffer))) return;
+      } catch (...) {
+        const std::span contents{static_cast<const std::byte*>(to_pointer(buffer)), raw(arena.page_size)};
+        if (extent.slots[slot].paused) heap.stranded[slot_id(extent, slot)].assign(contents.begin(), contents.end());
+        throw;
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -103,6 +144,9 @@ std::optional<std::pair<RegionId, SlotId>> Suspension::locate(Address address) c
 
 void Suspension::prepare_pause(RegionId region) {
   if (heap_->paused_regions.contains(region)) return;
+  for_each_arena_in(*heap_, region, [&](const Arena& arena) {
+    if (is_stranded(*heap_, arena)) throw Error{Code::wrong_state, "an unspill failed, and must succeed first"};
+  });
   std::set<std::string> holders;
   for (const auto& [id, lease] : heap_->leases) {
     if (lease.block->extent->arena->region == region) holders.insert(lease.holder);
@@ -197,28 +241,41 @@ void Suspension::refill(RegionId region, const std::function<void(std::span<cons
   });
 }
 
-Bytes Suspension::spilled_bytes() const { return Bytes{heap_->stats.spilled_bytes.current}; }
+bool Suspension::has_spilled() const { return heap_->stats.spilled_bytes.current != 0 || !heap_->stranded.empty(); }
 
-void Suspension::unspill(const PageCopy& save, const PageCopy& restore) {
+Bytes Suspension::unspill(Address buffer) {
   heap_->timelines.wait_for_peers();
-  for (const bool small : {true, false}) {
-    heap_->for_each_arena([&](Arena& arena) {
-      if (!arena.spills || arena.paused || arena.small != small) return;
-      // The history has no way to say that a page changed under a block, so the blocks leave it for the moment.
-      arena.paused = true;
-      hide_blocks(*heap_, arena);
-      const Finally show{[&] {
-        show_blocks(*heap_, arena);
-        arena.paused = false;
-      }};
-      for (Extent& extent : arena.extents()) {
-        for (std::uint32_t slot = 0; slot < extent.slots.size(); ++slot) {
-          if (!extent.backed(slot) || extent.slots[slot].page->tier != Tier::host) continue;
-          if (!heap_->backing.unspill(extent, slot, save, restore)) return;
-        }
-      }
-    });
+  try {
+    rescue_stranded();
+    for (const bool small : {true, false}) {
+      heap_->for_each_arena([&](Arena& arena) {
+        if (arena.spills && !arena.paused && arena.small == small) unspill_arena(*heap_, arena, buffer);
+      });
+    }
+  } catch (const Error& error) {
+    if (attempt([this] { rescue_stranded(); })) throw;
+    throw Error{error.code(), error.what(),
+                ". One page's contents wait in host memory. Use no tensor that had spilled until an unspill succeeds."};
   }
+  return Bytes{heap_->stats.spilled_bytes.current};
+}
+
+void Suspension::rescue_stranded() {
+  if (heap_->stranded.empty()) return;
+  heap_->for_each_arena([&](Arena& arena) {
+    if (!is_stranded(*heap_, arena)) return;
+    for (Extent& extent : arena.extents()) {
+      for (std::uint32_t slot = 0; slot < extent.slots.size(); ++slot) {
+        if (!extent.slots[slot].paused) continue;
+        const Address contents = pagewell::to_address(heap_->stranded.at(slot_id(extent, slot)).data());
+        heap_->backing.rescue(extent, slot, copy_from(*heap_, contents));
+      }
+      extent.paused_sites.clear();
+    }
+    show_blocks(*heap_, arena);
+    arena.paused = false;
+  });
+  heap_->stranded.clear();
 }
 
 void Suspension::undo_refill(RegionId region) noexcept {

@@ -74,11 +74,14 @@ class Suspension {
   void resume(RegionId region) noexcept;
   void undo_refill(RegionId region) noexcept;
 
-  [[nodiscard]] Bytes spilled_bytes() const;
-  /// Swaps host pages for device pages while there are any, one at a time, between `save` and `restore`.
-  void unspill(const PageCopy& save, const PageCopy& restore);
+  [[nodiscard]] bool has_spilled() const;
+  /// Swaps host pages for device pages while there are any, through `buffer`, a large page of host memory. Returns the
+  /// bytes left on the host. If the driver keeps failing in mid-swap, the next call finishes that swap.
+  Bytes unspill(Address buffer);
 
  private:
+  void rescue_stranded();
+
   HeapState* heap_;
   std::unique_lock<Lock> lock_;
   std::vector<std::set<RegionId>::node_type> prepared_;

@@ -9,8 +9,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto period = 20ms;
-/// Publishing takes the heap's lock, and a thread that meets it there loses far more time than the lock is held.
-constexpr unsigned periods_to_publish = 4;
+/// A review takes the heap's lock, and a thread that meets it there loses far more time than the lock is held.
+constexpr unsigned periods_to_review = 4;
+/// The driver has one lock for memory calls, and this pause lets the program's own through.
+constexpr auto between_host_pages = 200us;
 
 }  // namespace
 
@@ -18,17 +20,27 @@ Steward::Steward(Member& member, Heap& heap, const Regions& regions)
     : member_{&member},
       heap_{&heap},
       regions_{&regions},
+      stock_{heap},
       thread_{start_thread("pagewell", [this](const std::stop_token& stop) { run(stop); })} {}
 
 void Steward::run(const std::stop_token& stop) {
+  bool stocking = false;
   for (unsigned tick = 0; !stop.stop_requested(); ++tick) {
-    std::this_thread::sleep_for(period);
+    std::this_thread::sleep_for(std::exchange(stocking, false) ? between_host_pages : period);
     const auto step = [&] {
       attempt([this] { answer(); });
-      if (tick % periods_to_publish == 0) attempt([this] { publish(member_->mend()); });
+      if (tick % periods_to_review == 0) attempt([this] { review(); });
+      attempt([&] { stocking = stock_.grow(); });
     };
     if (!unless_exiting(step)) return;
   }
+}
+
+void Steward::review() {
+  const bool anew = member_->mend();
+  const Stats stats = heap_->stats();
+  publish(stats, anew);
+  stock_.review(stats, member_->reserved(), Clock::now());
 }
 
 void Steward::answer() {
@@ -38,8 +50,7 @@ void Steward::answer() {
   if (!sparing_) member_->answer();
 }
 
-void Steward::publish(bool anew) {
-  const Stats stats = heap_->stats();
+void Steward::publish(const Stats& stats, bool anew) {
   if (member_->has_lent()) {
     const Suspension settling{*heap_};  // Its end tells the member of paused blocks that were freed.
   }

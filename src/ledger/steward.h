@@ -1,11 +1,12 @@
-// The thread that speaks for a heap in the ledger, so that the warm path need not: it publishes the heap's usage, and
-// gives idle pages back when a neighbour asks.
+// The thread that does for a heap what the warm path need not: it publishes the heap's usage in the ledger, gives idle
+// pages back when a neighbour asks, and stocks host pages for a spill.
 #pragma once
 
 #include <array>
 #include <thread>
 
 #include "ledger/member.h"
+#include "region/host_stock.h"
 #include "region/regions.h"
 
 namespace pagewell::ledger {
@@ -17,7 +18,8 @@ class Steward {
 
  private:
   void run(const std::stop_token& stop);
-  void publish(bool anew);
+  void review();
+  void publish(const Stats& stats, bool anew);
   void answer();
 
   Member* member_;
@@ -25,6 +27,7 @@ class Steward {
   const Regions* regions_;
   std::array<std::uint64_t, 6> published_{};
   bool sparing_ = false;
+  HostStock stock_;
   std::jthread thread_;
 };
 

@@ -6,9 +6,8 @@
 namespace pagewell {
 
 /// Lets each heap of that kind, open or not, use host memory: PAGEWELL_SPILL_LIMIT, or else half of the machine's or
-/// the cgroup's. The first spill prints a warning. Host pages are slow to make, so where a spill is `likely`, a thread
-/// makes some as the heap opens.
-void enable_spill(DeviceKind kind, bool likely);
+/// the cgroup's. The first spill prints a warning.
+void enable_spill(DeviceKind kind);
 
 /// Moves spilled pages to the device, as far as there is room, and returns how much is left in host memory. It waits
 /// for the device, and no other thread may use the heap's blocks meanwhile. Not during a capture.

@@ -502,6 +502,17 @@ TEST_F(Ledger, AStewardGivesIdlePagesBackAndTwoThatAskEachOtherBothReturn) {
   EXPECT_THAT([&] { tenants[1].heap.allocate({.size = 60_MiB}); }, fails_with(Code::out_of_memory, "neighbours: pid"));
 }
 
+TEST_F(Ledger, AStewardStocksHostPagesPastHalfTheBudget) {
+  Member member{{.uuid = "GPU-test", .total = 1_GiB}, true, new_identity()};
+  member.reserve(700_MiB, new_identity());
+  Heap heap{open_simulated_driver(cuda_capabilities, 1_GiB)};
+  heap.set_spill_limit(1_GiB);
+  const Regions regions{[] { return std::vector<Heap*>{}; }};
+  const Steward steward{member, heap, regions};
+  heap.allocate({.size = 350_MiB});
+  EXPECT_TRUE(eventually([&] { return heap.stats().host_held_bytes == 96_MiB; }));
+}
+
 TEST_F(Ledger, TheCInterface) {
   const auto program = [] {
     constexpr pagewell_device cpu{PAGEWELL_CPU, 0};

@@ -96,6 +96,15 @@ TEST(Fork, LeavesNoLockHeldWhileOtherThreadsAllocate) {
   }
 }
 
+TEST(Fork, WaitsForAStepBetweenCaptures) {
+  Heap& heap = open_heap(host);
+  const std::function<void()> step = [] { std::this_thread::sleep_for(std::chrono::milliseconds{1}); };
+  const std::jthread stepper{[&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); step()) heap.between_captures(step);
+  }};
+  for (int i = 0; i < 20; ++i) ASSERT_EQ(status_of(start_child([&] { return heap.between_captures([] {}); })), 0);
+}
+
 bool janitor_works() {
   bool done = false;
   janitor::add([&] { return done = true; });

@@ -1,10 +1,12 @@
 // Running past the device's memory, into host pages.
 #include "region/spill.h"
 
+#include <array>
 #include <random>
 #include <vector>
 
 #include "driver/drivers.h"
+#include "region/host_stock.h"
 #include "support/region_bed.h"
 
 namespace pagewell::testing {
@@ -90,6 +92,43 @@ TEST_P(Spill, FailingAnyDriverCallOfAnUnspillLosesNothing) {
   }
 }
 
+TEST_P(Spill, AnUnspillThatTheDriverKeepsFailingIsFinishedByTheNext) {
+  int stranded = 0;
+  for (std::uint64_t call = 0;; ++call) {
+    for (const bool free_meanwhile : {false, true}) {
+      SCOPED_TRACE(concat("call ", call, ", freed ", free_meanwhile));
+      SpillBed bed{GetParam()};
+      const Range rival = bed.written(page * 8);
+      const std::array blocks{bed.in({.tag = "state"}, page * 2, Tag{1}), bed.in({.tag = "state"}, 64_B, Tag{2})};
+      bed.heap->free(rival.start);
+      bed.machine.inject(Fault{.call = bed.machine.calls() + call, .lasting = true, .exhaustion = call % 2 == 0});
+      for (int tries = 0; tries < 2; ++tries) attempt([&] { unspill(*bed.heap); });
+      bed.machine.inject(std::nullopt);
+      bed.leaked_pins = bed.device.usage().pins;
+
+      if (bed.heap->stats().paused_bytes != 0_B) {
+        ++stranded;
+        EXPECT_THAT([&] { bed.regions.pause({}); }, fails_with(Code::wrong_state, "an unspill failed"));
+        EXPECT_THAT([&] { bed.in({.tag = "state"}, page * 9, {}); }, fails_with(Code::out_of_memory, "an unspill"));
+      }
+      if (free_meanwhile) bed.heap->free(blocks[0].start);
+      bed.heap->free(bed.written(page * 3, stream_b).start);
+      bed.heap->inspect([](const std::vector<Segment>& /*segments*/) {});
+      bed.heap->trim();
+      bed.heap->release_host_pages();
+
+      ASSERT_EQ(unspill(*bed.heap), 0_B);
+      bed.heap->check();
+      bed.regions.pause({});
+      bed.regions.resume({});
+      ASSERT_TRUE((free_meanwhile || bed.device.holds(blocks[0], Tag{1})) && bed.device.holds(blocks[1], Tag{2}));
+      if (bed.machine.failed_calls() != 0) continue;
+      EXPECT_GT(stranded, 10);
+      return;
+    }
+  }
+}
+
 TEST_P(Spill, ASpilledRegionResumesIntoWhateverRoomThereIs) {
   SpillBed bed{GetParam()};
   const Range block = bed.in({.tag = "weights"}, page * 10, Tag{1});
@@ -109,10 +148,8 @@ INSTANTIATE_TEST_SUITE_P(Aliasing, Spill, ::testing::Bool());
 
 TEST(WarmLoop, SpillingSoonNeedsNoDriverCall) {
   constexpr int most_passes = 12;
-  Capabilities capabilities = cuda_capabilities;
-  capabilities.host_pages = true;
   for (std::uint32_t seed = 0; seed < 8; ++seed) {
-    Testbed bed{capabilities, 80_GiB};
+    Testbed bed{cuda_capabilities, 80_GiB};
     bed.heap->set_limit(256_MiB);
     bed.heap->set_spill_limit(2_GiB);
     std::vector<std::uint64_t> calls;
@@ -132,6 +169,44 @@ TEST(WarmLoop, SpillingSoonNeedsNoDriverCall) {
     EXPECT_EQ(calls[most_passes] + calls[most_passes + 1], 0U)
         << "seed " << seed << ", calls a pass " << ::testing::PrintToString(calls);
   }
+}
+
+struct Stock : ::testing::Test {
+  static constexpr Bytes budget = page * 14;
+
+  Stock() { bed.heap->set_limit(budget); }
+
+  /// The host's pages once the stock has done all that is due.
+  Bytes after(int seconds, Bytes given = budget) {
+    stock.review(bed.heap->stats(), given, HostStock::Time{std::chrono::seconds{seconds}});
+    for (bool more = true; more;) more = stock.grow();
+    return bed.device.usage().host_bytes;
+  }
+
+  Testbed bed{pausable_capabilities, 1_MiB};
+  HostStock stock{*bed.heap};
+};
+
+TEST_F(Stock, BeginsAtHalfTheBudgetAndGoesBackForGoodIfNothingSpills) {
+  bed.heap->set_spill_limit(budget);
+  bed.written(page * 6);
+  EXPECT_EQ(after(0), 0_B);
+  bed.written(page);
+  EXPECT_EQ(after(0, 0_B), 0_B);
+  EXPECT_EQ(after(100), page * 2);
+  EXPECT_EQ(after(159), page * 2);
+  bed.capture(stream_a, [&] { EXPECT_EQ(after(160), page * 2); });
+  EXPECT_EQ(after(161), 0_B);
+  EXPECT_EQ(after(162), 0_B);
+}
+
+TEST_F(Stock, WaitsForSpillingToBeOnHeedsItsLimitAndStaysOnceItIsUsed) {
+  bed.written(budget);
+  EXPECT_EQ(after(0), 0_B);
+  bed.heap->set_spill_limit(page);
+  EXPECT_EQ(after(100), page);
+  bed.heap->free(bed.written(page).start);
+  EXPECT_EQ(after(1000), page);
 }
 
 TEST(SpillLimit, NeedsADeviceWithHostPages) {

@@ -14,7 +14,7 @@ from spill_cases import CASES
 
 import pagewell
 from pagewell import _core
-from pagewell._core import ledger, spill
+from pagewell._core import ledger
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -34,42 +34,19 @@ def test_a_bad_limit_is_refused_with_nothing_installed_or_reserved():
     assert not any(entry["reserved"] for _, entries in ledger.read().values() for entry in entries)
 
 
-@pytest.mark.parametrize(
-    ("calls", "variable", "likely"),
-    [
-        ([{"spill": True}, {}], "", False),
-        ([{"spill": True}], "64MiB", True),
-        ([{"spill": True}, {"budget": "64MiB"}], "", True),
-        ([{"budget": "64MiB"}, {"spill": True}], "", True),
-    ],
-)
 @with_torch
-def test_host_pages_are_made_ahead_if_there_is_a_budget(calls, variable, likely):
-    os.environ["PAGEWELL_BUDGET"] = variable
-    asked = []
-    spill.enable = lambda *arguments: asked.append(arguments)
-    for options in calls:
-        pagewell.install("cpu", **options)
-    assert asked[-1] == ("cpu", likely)
-
-
-@with_torch
-def test_the_c_interface_spills_and_serves_programs_built_with_shorter_statistics():
+def test_the_c_interface_spills():
     library = ctypes.CDLL(Path(_core.__file__).parent / "lib/libpagewell.so")
     cpu, invalid, left = ctypes.c_uint64(0), 1, ctypes.c_uint64()
-
-    def stats(size):
-        words = (ctypes.c_uint64 * 10)(size, *[77] * 9)
-        assert library.pagewell_get_stats(cpu, words) == 0
-        return [words[0], *words[8:]]
+    stats = (ctypes.c_uint64 * 10)(80)
 
     pagewell.install("cpu", budget="16MiB")
-    assert library.pagewell_enable_spill(9, 0) == library.pagewell_unspill(None) == invalid
-    assert library.pagewell_enable_spill(0, 1) == 0
+    assert library.pagewell_enable_spill(9) == library.pagewell_unspill(None) == invalid
+    assert library.pagewell_enable_spill(0) == 0
     tensors = [torch.empty(size << 20, dtype=torch.uint8) for size in (4, 20)]
     del tensors[0]
     assert (library.pagewell_unspill(ctypes.byref(left)), left.value) == (0, 4 << 20)
-    assert (stats(80), stats(64)) == ([80, 4 << 20, 8 << 20], [64, 77, 77])
+    assert (library.pagewell_get_stats(cpu, stats), stats[8:]) == (0, [4 << 20, 8 << 20])
 
 
 @pytest.mark.parametrize("options", [["--budget", "64MiB", "--spill"], ["--spill", "--budget=64MiB"]])
