@@ -11,6 +11,7 @@
 
 #include "device.h"
 #include "ep/exchange.h"
+#include "ep/handle.h"
 #include "parts.h"
 
 namespace pagewell::bindings {
@@ -30,8 +31,8 @@ template <class Pointer>
 void tensor(nb::class_<Call>& type, const char* name, Pointer Call::* field) {
   type.def_prop_rw(
       name, [field](const Call& call) { return raw(to_address(call.*field)); },
-      [field](Call& call, nb::handle value) {
-        const auto address = value.is_none() ? 0 : nb::cast<std::uintptr_t>(value.attr("data_ptr")());
+      [field, method = nb::handle{PyUnicode_InternFromString("data_ptr")}](Call& call, nb::handle value) {
+        const auto address = value.is_none() ? 0 : nb::cast<std::uintptr_t>(value.attr(method)());
         call.*field = static_cast<Pointer>(to_pointer(Address{address}));
       },
       nb::for_setter("value"_a.none()));
@@ -46,18 +47,37 @@ void bind_shape(nb::module_& module) {
       .value("low_latency_dispatch", ep::Verb::low_latency_dispatch)
       .value("low_latency_combine", ep::Verb::low_latency_combine);
   nb::class_<Shape> shape{module, "Shape"};
+  shape.def("__init__", [](Shape* self, ep::Verb verb, int experts, int topk, int max_rows, int max_tokens,
+                           int alignment, bool expanded, bool legacy) {
+    new (self) Shape{};
+    self->verb = verb;
+    self->experts = experts;
+    self->topk = topk;
+    self->max_rows = max_rows;
+    self->max_tokens = max_tokens;
+    self->alignment = alignment;
+    self->expanded = expanded ? 1 : 0;
+    self->legacy = legacy ? 1 : 0;
+  });
 #define PAGEWELL_FIELD(name) shape.def_rw(#name, &Shape::name)
   PAGEWELL_FIELD(verb), PAGEWELL_FIELD(experts), PAGEWELL_FIELD(topk), PAGEWELL_FIELD(row_bytes);
-  PAGEWELL_FIELD(scales), PAGEWELL_FIELD(max_rows), PAGEWELL_FIELD(max_tokens), PAGEWELL_FIELD(alignment);
-  PAGEWELL_FIELD(expanded), PAGEWELL_FIELD(weighted), PAGEWELL_FIELD(legacy), PAGEWELL_FIELD(per_choice);
-  PAGEWELL_FIELD(separate);
+  PAGEWELL_FIELD(scales), PAGEWELL_FIELD(max_tokens), PAGEWELL_FIELD(expanded), PAGEWELL_FIELD(weighted);
+  PAGEWELL_FIELD(legacy), PAGEWELL_FIELD(per_choice), PAGEWELL_FIELD(separate);
 #undef PAGEWELL_FIELD
   shape.def("fields", [](const Shape& self) { return std::bit_cast<Fields>(self); });
 }
 
 void bind_call(nb::module_& module) {
   nb::class_<Call> call{module, "Call"};
-  call.def("__init__", [](Call* self) { new (self) Call{}; });
+  call.def("__init__", [](Call* self, const Shape& shape, int tokens, int id_bytes, int peers, int nodes) {
+    new (self) Call{};
+    self->shape = shape;
+    self->tokens = tokens;
+    self->rows = shape.max_rows;
+    self->id_bytes = id_bytes;
+    self->peers = peers;
+    self->nodes = nodes;
+  });
 #define PAGEWELL_FIELD(name) call.def_rw(#name, &Call::name)
   PAGEWELL_FIELD(shape), PAGEWELL_FIELD(tokens), PAGEWELL_FIELD(id_bytes), PAGEWELL_FIELD(rows);
   PAGEWELL_FIELD(scale_row_stride), PAGEWELL_FIELD(scale_column_stride), PAGEWELL_FIELD(scale_block);
@@ -66,19 +86,19 @@ void bind_call(nb::module_& module) {
 #define PAGEWELL_TENSOR(name) tensor(call, #name, &Call::name)
   PAGEWELL_TENSOR(x), PAGEWELL_TENSOR(scales), PAGEWELL_TENSOR(ids), PAGEWELL_TENSOR(weights), PAGEWELL_TENSOR(origins);
   PAGEWELL_TENSOR(first_bias), PAGEWELL_TENSOR(second_bias), PAGEWELL_TENSOR(terms);
-  PAGEWELL_TENSOR(choices), PAGEWELL_TENSOR(starts), PAGEWELL_TENSOR(held);
+  PAGEWELL_TENSOR(starts);
   PAGEWELL_TENSOR(out), PAGEWELL_TENSOR(out_scales), PAGEWELL_TENSOR(out_ids), PAGEWELL_TENSOR(out_weights);
   PAGEWELL_TENSOR(metadata), PAGEWELL_TENSOR(rank_sums), PAGEWELL_TENSOR(expert_sums), PAGEWELL_TENSOR(expert_counts);
   PAGEWELL_TENSOR(statistics), PAGEWELL_TENSOR(sources), PAGEWELL_TENSOR(ranges), PAGEWELL_TENSOR(waited);
 #undef PAGEWELL_TENSOR
-  call.def(
-      "choices_size",
-      [](Call self, int peers, int nodes) {
-        self.peers = peers;
-        self.nodes = nodes;
-        return ep::choices_size(self);
-      },
-      "peers"_a, "nodes"_a);
+  nb::enum_<ep::Tables>(module, "Tables")
+      .value("of_counts", ep::Tables::of_counts)
+      .value("of_rows", ep::Tables::of_rows)
+      .value("all", ep::Tables::all);
+  call.def("place_tables", [](Call& self, ep::Tables which, std::uintptr_t memory) {
+    return ep::place_tables(self, which, static_cast<int*>(to_pointer(Address{memory})));
+  });
+  call.def("along_routes", ep::along_routes);
 
   nb::class_<Queue>(module, "Queue")
       .def(
@@ -112,7 +132,7 @@ std::optional<Tensor> lend(Exchange& exchange, std::size_t rows, std::size_t row
   std::shared_ptr<const Range> piece;
   {
     const nb::gil_scoped_release unlocked;
-    piece = exchange.window()->lend(Bytes{rows} * row_bytes);
+    piece = exchange.lend(Bytes{rows} * row_bytes);
   }
   if (!piece) return std::nullopt;
   return view(exchange.window()->device(), piece->start, rows, row_bytes, piece);
@@ -145,6 +165,8 @@ void bind_exchange(nb::module_& module) {
       .def("memory", [](const Exchange& self) { return view(self, self.memory()); })
       .def("masks", [](const Exchange& self) { return view(self, self.masks()); })
       .def("lend", lend)
+      .def(
+          "follow", [](Exchange& self, std::uintptr_t stream) { self.follow(Stream{stream}); }, Unlocked{})
       .def("token",
            [](const Exchange& self) {
              std::string token;
@@ -193,8 +215,8 @@ const Part part{[](nb::module_& core) {
   nb::class_<Toolchain>(module, "Toolchain").def(nb::init<std::string, std::filesystem::path, std::filesystem::path>());
   module.def(
       "compile",
-      [](const Toolchain& toolchain, int topk, int row_bytes, int architecture) {
-        return compile(toolchain, ep::program_for(topk, row_bytes), architecture).size();
+      [](const Toolchain& toolchain, int topk, int row_bytes, bool masks_late, int architecture) {
+        return compile(toolchain, ep::program_for(topk, row_bytes, masks_late), architecture).size();
       },
       Unlocked{});
   bind_shape(module);

@@ -27,7 +27,7 @@ int plan_rounds(Call& call, Offset bytes_a_token) {
   const int fewest = is_low_latency(call) ? end : 1;
   call.chunk = static_cast<int>(std::min<Offset>(end, room_of(call) / bytes_a_token));
   if (call.chunk < fewest) {
-    const Offset needed = is_low_latency(call) ? (bytes_a_token * fewest + 128) * 2 : bytes_a_token;
+    const Offset needed = is_low_latency(call) ? (bytes_a_token * fewest + 128) * 2 * shares_of(call) : bytes_a_token;
     throw Error{Code::wrong_state,
                 "the buffer has ",
                 bytes(call.staging_bytes),
@@ -142,19 +142,33 @@ void Exchange::fill(Call& call) const {
   call.masks_late = settings_.masks_late ? 1 : 0;
 }
 
-/// Calls share the window, so each follows the one before, whatever their streams.
 void Exchange::enter(Call& call, const Queue& queue) {
   if (peers_.empty()) throw Error{Code::wrong_state, "the buffer is paused. Call resume() on every rank."};
   check();
   fill(call);
+  follow(queue.stream);
+}
+
+/// Calls share the window, so each follows the one before, whatever their streams.
+void Exchange::follow(Stream stream) {
   Launcher* const launcher = runner_.launcher();
   // No event crosses the edge of a capture. A replay follows the stream that it is launched on.
-  if (launcher != nullptr && last_stream_ && *last_stream_ != queue.stream &&
-      launcher->capturing(*last_stream_) == launcher->capturing(queue.stream)) {
+  if (launcher != nullptr && last_stream_ && *last_stream_ != stream &&
+      launcher->capturing(*last_stream_) == launcher->capturing(stream)) {
     launcher->record(*event_, *last_stream_);
-    launcher->wait(queue.stream, *event_);
+    launcher->wait(stream, *event_);
   }
-  last_stream_ = queue.stream;
+  last_stream_ = stream;
+}
+
+std::shared_ptr<const Range> Exchange::lend(Bytes size) {
+  auto piece = window_->lend(size);
+  // A peer that was given up may yet write to an output. Its piece is free only once that fault has been reported.
+  return failed() ? nullptr : piece;
+}
+
+void Exchange::admit(const Call& call, const Queue& queue) {
+  if (settings_.masks_late) runner_.run(Step::admit, call, queue);
 }
 
 void Exchange::announce(Call& call, const char* rows) const {
@@ -245,6 +259,7 @@ void Exchange::start(Call call, const Queue& queue) {
   enter(call, queue);
   plan_rounds(call, bytes_a_token(call));
   const bool dispatches = call.shape.verb == Verb::low_latency_dispatch;
+  admit(call, queue);
   if (dispatches) send_counts(call, queue);
   runner_.run(dispatches ? Step::send : Step::push, call, queue);
   signal(call, queue);
@@ -264,6 +279,7 @@ void Exchange::finish(Call call, const Queue& queue) {
 void Exchange::barrier(const Queue& queue) {
   Call call{};
   enter(call, queue);
+  admit(call, queue);
   meet(call, queue);
   if (runner_.launcher() == nullptr) settle(queue);
 }

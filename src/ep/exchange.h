@@ -1,8 +1,9 @@
-// One rank's end of dispatch and combine within a node: it puts the steps in order. steps/layout.h defines the words.
+// One rank's end of dispatch and combine within a node: it puts the steps in order. steps/call.h and layout.h define
+// the words.
 //
 // A *meeting* is a signal and then a wait. Every round of a dispatch is: meet, send, meet, receive. Of a combine: meet,
 // push, meet, reduce, and at the very end one more meeting, after which no peer reads this rank's input. A low-latency
-// call has only the middle meeting, and may be cut in two there.
+// call has only the middle meeting, and may be cut in two there. Where late peers are masked, `admit` precedes it.
 #pragma once
 
 #include <chrono>
@@ -13,6 +14,7 @@
 
 #include "ep/rendezvous.h"
 #include "ep/runner.h"
+#include "ep/steps/layout.h"
 #include "ep/window.h"
 #include "share/share.h"
 
@@ -67,6 +69,11 @@ class Exchange {
   /// Every peer has disconnected.
   void pause() { window_->pause(masks()); }
 
+  /// Null if there is no room. See `Window::lend`.
+  std::shared_ptr<const Range> lend(Bytes size);
+  /// Orders the stream after the calls so far, and later ones after it.
+  void follow(Stream stream);
+
   /// What the destructor does, for a caller that must not wait there. No call may follow.
   void close() noexcept;
 
@@ -89,6 +96,7 @@ class Exchange {
  private:
   [[nodiscard]] std::size_t peers() const { return static_cast<std::size_t>(settings_.peers); }
   void fill(Call& call) const;
+  void admit(const Call& call, const Queue& queue);
   void enter(Call& call, const Queue& queue);
   void announce(Call& call, const char* rows) const;
   void publish(std::span<char* const> windows);

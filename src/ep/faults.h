@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ep/steps/layout.h"
+#include "ep/steps/call.h"
 
 namespace pagewell::ep {
 

@@ -41,7 +41,7 @@ Offset warps_for(Step step, const Call& call, int sms) {
 
 /// With the whole device, small blocks that do one thing each are fastest. A limit takes one full block an SM.
 Grid grid_for(Step step, const Call& call, int sms, bool limited) {
-  if (step == Step::signal || step == Step::wait) return {1, most_peers};
+  if (step == Step::admit || step == Step::signal || step == Step::wait) return {1, most_peers};
   if (step == Step::tally || step == Step::plan) return {1, 512};
   if (step == Step::count) return {std::min(call.nodes * tiles_of(call), sms), block_threads};
   const int threads = limited ? block_threads : 256;
@@ -51,8 +51,9 @@ Grid grid_for(Step step, const Call& call, int sms, bool limited) {
 
 }  // namespace
 
-Program program_for(int topk, int row_bytes) {
-  return {"ep/steps/steps.h", {{"PAGEWELL_TOPK", topk}, {"PAGEWELL_ROW_BYTES", row_bytes}}};
+Program program_for(int topk, int row_bytes, bool masks_late) {
+  return {"ep/steps/steps.h",
+          {{"PAGEWELL_TOPK", topk}, {"PAGEWELL_ROW_BYTES", row_bytes}, {"PAGEWELL_MASKS_LATE", masks_late ? 1 : 0}}};
 }
 
 Runner::Runner(Device device, Toolchain toolchain) : toolchain_{std::move(toolchain)} {
@@ -67,11 +68,13 @@ Runner::Runner(Device device, Toolchain toolchain) : toolchain_{std::move(toolch
   *report_ = {};
 }
 
-const Runner::Kernels& Runner::kernels_for(const Shape& shape) {
+const Runner::Kernels& Runner::kernels_for(const Call& call) {
+  const Shape& shape = call.shape;
   if (shape.verb == Verb::barrier && !kernels_.empty()) return kernels_.begin()->second;  // Any will do.
   const std::pair key{shape.topk, shape.row_bytes};
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
-  const Program program = shape.verb == Verb::barrier ? program_for(1, 16) : program_for(shape.topk, shape.row_bytes);
+  const auto [topk, row_bytes] = shape.verb == Verb::barrier ? std::pair{1, 16} : key;
+  const Program program = program_for(topk, row_bytes, masks_late(call));
   Kernels kernels{};
 #define PAGEWELL_FIND(step) kernels[raw(Step::step)] = launcher_->find(toolchain_, program, "pagewell_ep_" #step);
   PAGEWELL_EP_STEPS(PAGEWELL_FIND)
@@ -88,7 +91,7 @@ void Runner::run(Step step, Call call, const Queue& queue) {
 #undef PAGEWELL_RUN
     return;
   }
-  const Kernel kernel = kernels_for(call.shape)[raw(step)];
+  const Kernel kernel = kernels_for(call)[raw(step)];
   const int sms = queue.sms > 0 ? std::min(queue.sms, multiprocessors_) : multiprocessors_;
   call.part_bytes = part_bytes_for(step, call, sms);
   const Grid grid = grid_for(step, call, sms, sms < multiprocessors_);

@@ -7,11 +7,24 @@
 
 #include "driver/drivers.h"
 #include "driver/launcher.h"
-#include "ep/steps/layout.h"
+#include "ep/steps/call.h"
 
 namespace pagewell::ep {
 
-enum class Step : std::uint8_t { quantise, count, tally, signal, wait, plan, send, receive, push, reduce, total };
+enum class Step : std::uint8_t {
+  quantise,
+  admit,
+  count,
+  tally,
+  signal,
+  wait,
+  plan,
+  send,
+  receive,
+  push,
+  reduce,
+  total
+};
 
 /// Where and how widely a call runs. The CPU ignores it.
 struct Queue {
@@ -21,7 +34,7 @@ struct Queue {
 };
 
 /// The kernels for one shape.
-Program program_for(int topk, int row_bytes);
+Program program_for(int topk, int row_bytes, bool masks_late);
 
 class Runner {
  public:
@@ -38,13 +51,13 @@ class Runner {
  private:
   using Kernels = std::array<Kernel, raw(Step::total) + 1>;
 
-  const Kernels& kernels_for(const Shape& shape);
+  const Kernels& kernels_for(const Call& call);
 
   Toolchain toolchain_;
   std::unique_ptr<Launcher> launcher_;
   int multiprocessors_ = 0;
   std::shared_ptr<Report> report_;
-  std::map<std::pair<int, int>, Kernels> kernels_;
+  std::map<std::pair<int, int>, Kernels> kernels_;  // All calls have the same `masks_late`.
 };
 
 }  // namespace pagewell::ep

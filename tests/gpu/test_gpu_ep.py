@@ -2,22 +2,22 @@
 
 import dataclasses
 import os
-import sys
 from functools import partial
-from pathlib import Path
 
 import allocators
+import ep_masks as masks
+import ep_scenarios as scenarios
 import pytest
 import torch
 from ep_threads import Ranks
 from gpu_support import occupy
+from watching import eventually
 
 from pagewell import ep
 from pagewell.ep import _verify
-from pagewell.ep._problem import same
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-import ep_scenarios as scenarios
+from pagewell.ep._verify import reference
+from pagewell.ep._verify.compare import same
+from pagewell.ep._verify.problem import problem_for
 
 GPU = torch.device("cuda", 0)
 
@@ -40,7 +40,6 @@ def in_processes(body, allocator, nodes):
     def run(group):
         body(group, GPU)
         torch.cuda.synchronize()
-        scenarios.meet(group)
 
     scenarios.in_processes(2, run, nodes, prepare=prepare, timeout=100)
 
@@ -50,7 +49,7 @@ def in_processes(body, allocator, nodes):
 @pytest.mark.parametrize("first", range(5))
 def test_a_fifth_of_every_mode_with_eight_ranks(first):
     def body(group, device):
-        for front_end in (_verify.elastic, _verify.normal, _verify.low_latency):
+        for front_end in _verify.FRONT_ENDS:
             front_end(group, device, scenarios.SIZE, every=5, first=first)
 
     allocators.use("pagewell" if first % 2 else "native")
@@ -81,7 +80,45 @@ def test_late_ranks_leave_the_context_alive():
     team = Ranks(3, GPU)
     team.each(lambda group: scenarios.round_trip(*scenarios.elastic(group, GPU)), team.groups)
     team.each(lambda group: scenarios.a_late_rank_is_named(group, GPU), team.groups)
-    team.each(lambda group: scenarios.masked_ranks_are_left_out(group, GPU, 2), team.groups)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("scenario", masks.SCENARIOS)
+def test_masked_ranks_spoil_nothing(scenario):
+    in_threads(scenario, 3)
+
+
+@pytest.mark.parametrize("previous", [False, True])
+def test_a_graph_reuses_the_outputs_of_asynchronous_calls_only_if_asked(previous):
+    buffer, problem = scenarios.elastic(ep.local_groups(1)[0], GPU)
+    wanted = problem.laid_out(problem.all["x"], False)
+    inputs = [problem.x * 2**power for power in range(4)]
+    scenarios.round_trip(buffer, problem)
+    for avoids in (False, True):
+        os.environ["EP_AVOID_RECORD_STREAM"] = str(int(avoids))
+        graph, addresses, copies = torch.cuda.CUDAGraph(), set(), []
+        with torch.cuda.graph(graph):
+            early = buffer.capture() if previous else None
+            for x in inputs:
+                rows, *rest, event = buffer.dispatch(
+                    x,
+                    problem.ids,
+                    num_experts=problem.experts,
+                    do_cpu_sync=False,
+                    previous_event=early,
+                    async_with_compute_stream=True,
+                    allocate_on_comm_stream=True,
+                )
+                event.current_stream_wait()
+                torch.cuda._sleep(10**7)  # The next call must not overtake the copy.
+                copies.append(rows.clone())
+                addresses.add(rows.data_ptr())
+                del rows, rest, event
+        assert (len(addresses) < len(inputs)) == avoids
+        graph.replay()
+        for power, copy in enumerate(copies):
+            same("recv_x", copy[: len(wanted)], wanted * 2**power)
+    del os.environ["EP_AVOID_RECORD_STREAM"]
 
 
 class Replayed:
@@ -90,11 +127,11 @@ class Replayed:
     def __init__(self, group, buffers, size):
         self.group, self.size = group, size
         self.elastic, self.low_latency = buffers
-        self.problem = problem = _verify.problem_for(group, GPU, size)
+        self.problem = problem = problem_for(group, GPU, size)
         self.x, self.ids, self.weights = problem.x.clone(), problem.ids.clone(), problem.weights.clone()
 
     def refill(self, seed):
-        self.problem = problem = _verify.problem_for(self.group, GPU, dataclasses.replace(self.size, seed=seed))
+        self.problem = problem = problem_for(self.group, GPU, dataclasses.replace(self.size, seed=seed))
         torch._foreach_copy_([self.x, self.ids, self.weights], [problem.x, problem.ids, problem.weights])
 
     def run(self):
@@ -119,13 +156,13 @@ class Replayed:
         wanted = problem.laid_out(problem.all["x"], False)
         same("recv_x", self.rows[: len(wanted)], wanted)
         terms = problem.x[:, None].expand(-1, self.size.topk, -1)
-        holders = ep._reference.last_of_each(problem.ids // self.size.local)
-        same("the sum", self.total, ep._reference.final_sum(terms, holders, []))
-        same("the weighted sum", self.weighted, ep._reference.weighted_sum(terms, problem.ids >= 0, problem.weights))
+        holders = reference.last_of_each(problem.ids // self.size.local)
+        same("the sum", self.total, reference.final_sum(terms, holders, []))
+        same("the weighted sum", self.weighted, reference.weighted_sum(terms, problem.ids >= 0, problem.weights))
 
 
 def buffers_for(group):
-    return scenarios.elastic(group, GPU)[0], _verify.low_latency_buffer(group, GPU, scenarios.SIZE)
+    return scenarios.elastic(group, GPU)[0], _verify.low_latency.new_buffer(group, GPU, scenarios.SIZE)
 
 
 def pause_and_resume(buffers):
@@ -189,7 +226,7 @@ def another_stream_may_still_read_a_dropped_output(group, device):
 
 def filled_new_tensors_do_not_race(group, device):
     torch.use_deterministic_algorithms(True, warn_only=True)
-    _verify.elastic(group, device, scenarios.SIZE, every=47)
+    _verify.elastic.check(group, device, scenarios.SIZE, every=47)
     torch.use_deterministic_algorithms(False)
 
 
@@ -209,6 +246,30 @@ def test_two_processes(allocator, nodes):
         if nodes == 1 and allocator == "native":
             scenarios.outputs_are_lent_and_never_overwritten(group, device)
             another_stream_may_still_read_a_dropped_output(group, device)
+            scenarios.a_failed_buffer_lends_nothing(group, device)
         graphs_replay(group, device)
 
     in_processes(body, allocator, nodes)
+
+
+@pytest.mark.bare
+@pytest.mark.lengthy
+def test_check_names_a_late_rank_on_another_node():
+    def body(group, device):
+        warm, problem = scenarios.elastic(group, device)
+        buffer = scenarios.elastic(group, device, num_gpu_timeout_secs=0.5)[0]
+        arguments = {"topk_idx": problem.ids, "num_experts": problem.experts, "do_cpu_sync": False}
+        warm.dispatch(problem.x, **arguments)  # Loading a kernel may wait for the device, and NCCL connects.
+        warm.dispatch(problem.x, **arguments)
+        torch.cuda.synchronize()
+        if group.rank() == 0:
+            rows = buffer.dispatch(problem.x, **arguments)[0]
+            with pytest.raises(RuntimeError, match="rank 0 gave up waiting for rank 1, on another node"):
+                eventually(buffer.check)
+        scenarios.meet(group)
+        if group.rank() == 1:
+            rows = buffer.dispatch(problem.x, **arguments)[0]
+        wanted = problem.laid_out(problem.all["x"], False)
+        same("recv_x", rows[: len(wanted)], wanted)
+
+    in_processes(body, "native", 2)

@@ -1,6 +1,5 @@
 """What the expert-parallel tests do on every device. Each scenario is collective, and takes a group and a device."""
 
-import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -12,11 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from watching import eventually
 
 import pagewell
 from pagewell import _core, ep
 from pagewell.ep import _verify
-from pagewell.ep._problem import same
+from pagewell.ep._verify import reference
+from pagewell.ep._verify.compare import same
+from pagewell.ep._verify.problem import problem_for
 
 SIZE = _verify.SIZES["usual"]
 
@@ -24,6 +26,7 @@ SIZE = _verify.SIZES["usual"]
 def in_processes(ranks, body, nodes=1, backend="gloo", prepare=None, timeout=280):
     """Forks a process for each rank, which calls `body(group)`. The first failure ends them all."""
     context = multiprocessing.get_context("fork")
+    all_done, busy = os.pipe()
 
     def live(rank, folder):
         try:
@@ -33,6 +36,8 @@ def in_processes(ranks, body, nodes=1, backend="gloo", prepare=None, timeout=280
                 prepare(rank)
             dist.init_process_group(backend, Path(folder, "store").as_uri(), rank=rank, world_size=ranks)
             body(dist.group.WORLD)
+            os.close(busy)
+            os.read(all_done, 1)  # Gloo takes a rank that leaves before the others for a failure.
         except BaseException:
             Path(folder, f"{rank}.failure").write_text(f"rank {rank}: {traceback.format_exc()[-3500:]}")
             os._exit(1)
@@ -42,6 +47,8 @@ def in_processes(ranks, body, nodes=1, backend="gloo", prepare=None, timeout=280
         processes = [context.Process(target=live, args=(rank, folder)) for rank in range(ranks)]
         for process in processes:
             process.start()
+        os.close(busy)
+        os.close(all_done)
         try:
             running = {process.sentinel: process for process in processes}
             while running:
@@ -71,7 +78,7 @@ def finish(device):
 
 def elastic(group, device, **options):
     sizes = {"num_max_tokens_per_rank": SIZE.most, "hidden": SIZE.hidden, "num_topk": SIZE.topk}
-    return ep.ElasticBuffer(group, **sizes, **options, device=device), _verify.problem_for(group, device, SIZE)
+    return ep.ElasticBuffer(group, **sizes, **options, device=device), problem_for(group, device, SIZE)
 
 
 def round_trip(buffer, problem):
@@ -89,6 +96,16 @@ def region_of(tensor):
 
 def held_bytes(device):
     return pagewell.stats(device).held_bytes
+
+
+def shrinks_to(size, device):
+    """A buffer waits only briefly for its peers to unmap it."""
+
+    def small_enough():
+        pagewell.trim()
+        return held_bytes(device) <= size
+
+    eventually(small_enough)
 
 
 def bad_input_is_named_on_every_rank_and_loses_nothing(group, device):
@@ -154,7 +171,7 @@ def nobody_sends_anything(group, device):
     layout = legacy.get_dispatch_layout(problem.ids[:0], problem.experts)
     rows, _, _, counts, handle, _ = legacy.dispatch(problem.x[:0], None, layout[0], layout[1], layout[3], layout[2])
     assert counts == [0] * SIZE.local and legacy.combine(rows, handle)[0].shape == (0, SIZE.hidden)
-    _verify.low_latency(group, device, nothing, every=11)
+    _verify.low_latency.check(group, device, nothing, every=11)
 
 
 def odd_tensors_are_taken(group, device):
@@ -181,7 +198,9 @@ def outputs_are_lent_and_never_overwritten(group, device):
     arguments = {"topk_idx": problem.ids, "num_experts": problem.experts}
     kept = [buffer.dispatch(problem.x * 2**power, **arguments)[0] for power in range(6)]
     assert region_of(kept[0]).startswith("pagewell.ep.") and region_of(kept[-1]) is None
-    assert region_of(buffer.dispatch(problem.x, **arguments, allocate_on_comm_stream=True)[0]) is None
+    staged = buffer.dispatch(problem.x, **arguments, allocate_on_comm_stream=True)[0]
+    assert region_of(staged) is None
+    staged.untyped_storage().resize_(0)  # As Megatron-Core frees it.
 
     address, view = kept[0].data_ptr(), kept.pop(0)[1:]
     assert buffer.dispatch(problem.x, **arguments)[0].data_ptr() != address
@@ -200,7 +219,18 @@ def outputs_are_lent_and_never_overwritten(group, device):
         same("an old output", rows, problem.laid_out(problem.all["x"] * 2**power, False))
     meet(group)
     del kept, rows
-    assert held_bytes(device) <= before - buffer.num_bytes
+    shrinks_to(before - buffer.num_bytes, device)
+
+
+def a_failed_buffer_lends_nothing(group, device):
+    """For ranks in several processes. One that was given up may yet write to where an output was."""
+    buffer, problem = elastic(group, device, num_gpu_timeout_secs=0.1)
+    assert region_of(buffer.empty(1, 8))
+    if group.rank() == 0:
+        with pytest.raises(RuntimeError, match="gave up waiting"):
+            round_trip(buffer, problem)
+        assert region_of(buffer.empty(1, 8)) is None
+    meet(group)
 
 
 def pausing_frees_the_memory_and_keeps_the_handles(group, device):
@@ -226,8 +256,8 @@ def pausing_frees_the_memory_and_keeps_the_handles(group, device):
 
 
 def hooks_may_be_late_or_forgotten(group, device):
-    problem = _verify.problem_for(group, device, SIZE)
-    buffer = _verify.low_latency_buffer(group, device, SIZE)
+    problem = problem_for(group, device, SIZE)
+    buffer = _verify.low_latency.new_buffer(group, device, SIZE)
     arguments = problem.ids, SIZE.most, problem.experts
     options = {"use_fp8": False, "return_recv_hook": True}
     calls = [buffer.low_latency_dispatch(problem.x * 2**power, *arguments, **options) for power in range(4)]
@@ -241,20 +271,8 @@ def hooks_may_be_late_or_forgotten(group, device):
     ids, weights = problem.ids.flip(1), problem.weights.flip(1)
     ids[:, 0] = -1
     terms = problem.all["answers"][problem.own].flip(1).to(device)
-    wanted = ep._reference.weighted_sum(terms, ids >= 0, weights)
+    wanted = reference.weighted_sum(terms, ids >= 0, weights)
     same("the sum", buffer.low_latency_combine(rows, ids, weights, calls[0][2])[0], wanted)
-
-
-@contextlib.contextmanager
-def short_timeout(group, seconds):
-    """For buffers made in the block. Ranks may share the environment."""
-    meet(group)
-    before = os.environ.get("PAGEWELL_EP_TIMEOUT", "")
-    meet(group)
-    os.environ["PAGEWELL_EP_TIMEOUT"] = str(seconds)
-    yield
-    meet(group)
-    os.environ["PAGEWELL_EP_TIMEOUT"] = before
 
 
 def a_late_rank_is_named(group, device):
@@ -272,36 +290,6 @@ def a_late_rank_is_named(group, device):
     meet(group)
 
 
-def masked_ranks_are_left_out(group, device, seconds=5):
-    """The last rank stays away. The others wait for it once."""
-    problem, last = _verify.problem_for(group, device, SIZE), group.size() - 1
-    with short_timeout(group, seconds):
-        buffer = _verify.low_latency_buffer(group, device, SIZE, enable_shrink=True)
-    status = torch.empty(group.size(), dtype=torch.int32, device=device)
-    waited = torch.zeros(group.size(), dtype=torch.int64, device=device)
-    for _ in range(2 if group.rank() != last else 0):
-        rows, counts, handle, _, _ = buffer.low_latency_dispatch(
-            problem.x, problem.ids, SIZE.most, problem.experts, None, waited, use_fp8=False
-        )
-        real = torch.arange(rows.shape[1], device=device) < counts[:, None]
-        heard = problem.laid_out(problem.source_ranks, True) != last
-        same("recv_x", rows[real], problem.laid_out(problem.all["x"], True)[heard])
-        rows[real] = problem.laid_out(problem.all["answers"], True, by_column=True)[heard]
-        total = buffer.low_latency_combine(rows, problem.ids, problem.weights, handle)[0]
-        same("the sum", total, problem.weighted(absent=[last]))
-        buffer.low_latency_query_mask_buffer(status)
-        assert status.tolist() == [0] * last + [1] and waited.argmax() == last
-    meet(group)
-
-    buffer.low_latency_update_mask_buffer(0, True)
-    buffer.pause()
-    buffer.resume()
-    buffer.low_latency_query_mask_buffer(status)
-    assert status[0] == 1
-    buffer.low_latency_clean_mask_buffer()
-    _verify._check_low_latency(buffer, problem, "BF16", "plain", False)
-
-
 ANYWHERE = (
     bad_input_is_named_on_every_rank_and_loses_nothing,
     nobody_sends_anything,
@@ -309,4 +297,4 @@ ANYWHERE = (
     pausing_frees_the_memory_and_keeps_the_handles,
     hooks_may_be_late_or_forgotten,
 )
-IN_ONE_NODE = (faults_in_calls_that_do_not_wait_are_reported, a_late_rank_is_named, masked_ranks_are_left_out)
+IN_ONE_NODE = (faults_in_calls_that_do_not_wait_are_reported, a_late_rank_is_named)

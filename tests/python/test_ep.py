@@ -1,15 +1,19 @@
 """Expert parallelism between real processes, on CPU tensors. The steps are the ones that NVRTC compiles for GPUs."""
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from isolation import with_torch
+from watching import eventually
 
 import pagewell
 
@@ -18,13 +22,16 @@ ROOT = Path(__file__).parents[2]
 
 def load():
     """PyTorch stays out of pytest's own process."""
-    global dist, ep, scenarios, torch, verify, CPU
+    global dist, ep, masks, problem_for, same, scenarios, torch, verify, CPU
+    import ep_masks as masks
     import ep_scenarios as scenarios
     import torch
     import torch.distributed as dist
 
     from pagewell import ep
     from pagewell.ep import _verify as verify
+    from pagewell.ep._verify.compare import same
+    from pagewell.ep._verify.problem import problem_for
 
     CPU = torch.device("cpu")
 
@@ -40,11 +47,10 @@ def test_every_mode_matches_the_reference(ranks, nodes, every):
 
     def body(group):
         assert ep.get_physical_domain_size(group) == (nodes, ranks // nodes)
-        for front_end in (verify.elastic, verify.normal, verify.low_latency) if nodes < 3 else ():
+        for front_end in verify.FRONT_ENDS if nodes < 3 else ():
             front_end(group, CPU, scenarios.SIZE)
         for name in verify.SIZES:  # Other sizes, and other kinds of buffer, in a sample of the modes.
             verify.one_size(group, CPU, name, every)
-        scenarios.meet(group)
 
     scenarios.in_processes(ranks, body, nodes)
 
@@ -57,7 +63,6 @@ def test_scenarios(ranks, nodes):
     def body(group):
         for scenario in scenarios.ANYWHERE + (scenarios.IN_ONE_NODE if nodes == 1 else ()):
             scenario(group, CPU)
-        scenarios.meet(group)
 
     scenarios.in_processes(ranks, body, nodes)
 
@@ -65,7 +70,18 @@ def test_scenarios(ranks, nodes):
 @with_torch
 def test_outputs_are_lent_and_never_overwritten():
     load()
-    scenarios.in_processes(2, lambda group: scenarios.outputs_are_lent_and_never_overwritten(group, CPU))
+
+    def body(group):
+        scenarios.outputs_are_lent_and_never_overwritten(group, CPU)
+        scenarios.a_failed_buffer_lends_nothing(group, CPU)
+
+    scenarios.in_processes(2, body)
+
+
+@with_torch
+def test_masked_ranks_spoil_nothing():
+    load()
+    scenarios.in_processes(3, lambda group: [scenario(group, CPU) for scenario in masks.SCENARIOS])
 
 
 @with_torch
@@ -78,9 +94,9 @@ def test_a_handle_outlives_its_buffer():
         handle = scenarios.round_trip(buffer, problem)[1]
         buffer = ep.ElasticBuffer(group, 2**22, device=CPU)
         wanted = problem.laid_out(problem.all["x"], False)
-        verify.same("recv_x", buffer.dispatch(problem.x, handle=handle)[0], wanted)
+        same("recv_x", buffer.dispatch(problem.x, handle=handle)[0], wanted)
         answers = problem.laid_out(problem.all["answers"], False, by_column=True)
-        verify.same("the sum", buffer.combine(answers, handle)[0], problem.combined(False, True, True, 0))
+        same("the sum", buffer.combine(answers, handle)[0], problem.combined(False, True, True, 0))
 
         buffer = ep.Buffer(group, 2**20, device=CPU)
         counts = buffer.get_dispatch_layout(problem.ids, problem.experts)[2]
@@ -88,9 +104,8 @@ def test_a_handle_outlives_its_buffer():
         handle = buffer.dispatch(problem.x, **routes)[4]
         total = buffer.combine(answers, handle)[0]
         buffer = ep.Buffer(group, 2**15, device=CPU)
-        verify.same("recv_x", buffer.dispatch(problem.x, handle)[0], wanted)
-        verify.same("the sum", buffer.combine(answers, handle)[0], total)
-        scenarios.meet(group)
+        same("recv_x", buffer.dispatch(problem.x, handle)[0], wanted)
+        same("the sum", buffer.combine(answers, handle)[0], total)
 
     scenarios.in_processes(2, body)
 
@@ -100,8 +115,8 @@ def test_wiping_a_shrinking_buffer_brings_the_ranks_back_in_step():
     load()
 
     def body(group):
-        problem, size = verify.problem_for(group, CPU, scenarios.SIZE), scenarios.SIZE
-        buffer = verify.low_latency_buffer(group, CPU, size, enable_shrink=True)
+        problem, size = problem_for(group, CPU, scenarios.SIZE), scenarios.SIZE
+        buffer = verify.low_latency.new_buffer(group, CPU, size, enable_shrink=True)
         if group.rank() == 0:
             buffer.low_latency_update_mask_buffer(1, True)
             for _ in range(3):
@@ -111,8 +126,7 @@ def test_wiping_a_shrinking_buffer_brings_the_ranks_back_in_step():
         buffer.low_latency_clean_mask_buffer()
         scenarios.meet(group)
         for zero_copy in (False, True):
-            verify._check_low_latency(buffer, problem, "BF16", "plain", zero_copy)
-        scenarios.meet(group)
+            verify.low_latency.check_case(buffer, problem, "BF16", "plain", zero_copy)
 
     scenarios.in_processes(2, body)
 
@@ -123,8 +137,7 @@ def test_the_low_latency_hint_is_enough_with_one_expert_a_rank():
 
     def body(group):
         for hidden in (8, 136, 552, 560, 2048):
-            verify.low_latency(group, CPU, verify.Size(most=16, hidden=hidden, topk=4, local=1), every=7)
-        scenarios.meet(group)
+            verify.low_latency.check(group, CPU, verify.Size(most=16, hidden=hidden, topk=4, local=1), every=7)
 
     scenarios.in_processes(4, body)
 
@@ -146,16 +159,18 @@ def test_ranks_may_be_threads():
 @with_torch
 def test_a_dead_rank_is_named(nodes):
     load()
+    ready = multiprocessing.Event()
 
     def body(group):
         buffer, problem = scenarios.elastic(group, CPU, num_gpu_timeout_secs=1, explicitly_destroy=True)
-        scenarios.meet(group)
         if group.rank() == 1:
+            eventually(ready.is_set)
             os._exit(0)
+        ready.set()
         with pytest.raises(RuntimeError, match="rank 0 gave up waiting for rank 1"):
             scenarios.round_trip(buffer, problem)
         buffer.destroy()
-        assert scenarios.held_bytes(CPU) == 0
+        scenarios.shrinks_to(0, CPU)
 
     scenarios.in_processes(2, body, nodes)
 
@@ -170,7 +185,6 @@ def test_making_a_buffer_fails_on_every_rank_or_none():
         with pytest.raises(MemoryError if group.rank() else RuntimeError, match="budget"):
             ep.ElasticBuffer(group, 2**27, device=CPU)
         scenarios.round_trip(*scenarios.elastic(group, CPU))
-        scenarios.meet(group)
 
     def prepare(rank):
         if rank:
@@ -208,12 +222,11 @@ def test_uneven_machines_are_cut_into_equal_nodes_and_mpi_will_do():
 
     def body(group):
         buffer = ep.Buffer(None, 2**20, comm=Communicator(), device=CPU)
-        problem = verify.problem_for(group, CPU, scenarios.SIZE)
-        verify._check_normal(buffer, problem, False, "top-k", 1, False, False)
+        problem = problem_for(group, CPU, scenarios.SIZE)
+        verify.normal.check_case(buffer, problem, False, "top-k", 1, False, False)
         os.environ["PAGEWELL_EP_NODE"] = "aab"[group.rank()]
         uneven = dist.new_group()
         assert ep.get_physical_domain_size(uneven) == (3, 1) and ep.get_logical_domain_size(uneven, False) == (1, 3)
-        scenarios.meet(group)
 
     scenarios.in_processes(3, body)
 
@@ -236,7 +249,7 @@ def test_fp8_rounds_every_bf16_value_as_pytorch_does():
     x = torch.nn.functional.pad(values[: len(values) // 127 * 127].view(-1, 127), (0, 1), value=448)
     buffer = ep.Buffer(alone(), 0, 2**20, low_latency_mode=True, device=CPU)
     data, _ = buffer.low_latency_dispatch(x, torch.zeros(len(x), 1, dtype=torch.int64), len(x), 1)[0]
-    verify.same("the data", data[0], x.to(torch.float8_e4m3fn))
+    same("the data", data[0], x.to(torch.float8_e4m3fn))
 
 
 @with_torch
@@ -287,6 +300,7 @@ def test_wrong_arguments_are_explained():
         (lambda: legacy.low_latency_dispatch(x, ids, 20, 6, use_ue8m0=True), "needs round_scale"),
         (lambda: legacy.low_latency_dispatch(x, ids, 19, 6), "has 20 tokens"),
         (lambda: legacy.low_latency_combine(x, ids, weights, (1, 2, 3, 4, 5)), "not from a buffer"),
+        (lambda: legacy.low_latency_update_mask_buffer(0, True), "enable_shrink=True"),
         (lambda: ep.Config(20, 8, 8), "smaller than the receive chunk"),
         (lambda: ep.Buffer.set_num_sms(3), "even"),
     ):
@@ -336,22 +350,36 @@ def test_events_run_their_hook_once_and_can_be_released():
 
 
 @with_torch
+def test_a_transfer_is_overdue_only_once_it_has_been_under_way_for_the_timeout():
+    load()
+    now, done = [0], set()
+    ep._watch.time = SimpleNamespace(monotonic=lambda: now[0])
+    watch = ep._watch.Watch(10)
+    for first in (0, 2):
+        watch.add(*(SimpleNamespace(query=partial(done.__contains__, event)) for event in (first, first + 1)))
+    for time, finished, overdue in ((99, 0, 0), (100, 1, 0), (111, 1, 1), (112, 3, 0), (123, 3, 1), (999, 4, 0)):
+        now[0] = time
+        done.update(range(finished))
+        assert watch.overdue() == overdue
+
+
+@with_torch
 def test_kernels_compile_once_and_a_damaged_cache_heals(tmp_path):
     load()
     if torch.version.cuda is None:
         return  # Only CUDA builds bring NVRTC.
     os.environ["EP_JIT_CACHE_DIR"] = str(tmp_path)
     toolchain = ep._environment.toolchain()
-    for topk, row_bytes, architecture in ((32, 8, 80), (8, 14336, 90)):
-        size = pagewell._core.ep.compile(toolchain, topk, row_bytes, architecture)
+    for program in ((32, 8, True, 80), (8, 14336, False, 90)):
+        size = pagewell._core.ep.compile(toolchain, *program)
     (hopper,) = tmp_path.glob("*/*sm90*")
     code, inode = hopper.read_bytes(), hopper.stat().st_ino
     assert code.startswith(b"\x7fELF") and b"pagewell_ep_reduce" in code
-    assert pagewell._core.ep.compile(toolchain, 8, 14336, 90) == size and hopper.stat().st_ino == inode
+    assert pagewell._core.ep.compile(toolchain, 8, 14336, False, 90) == size and hopper.stat().st_ino == inode
     hopper.write_bytes(code[:999])
-    assert 999 < pagewell._core.ep.compile(toolchain, 8, 14336, 90) < hopper.stat().st_size
+    assert 999 < pagewell._core.ep.compile(toolchain, 8, 14336, False, 90) < hopper.stat().st_size
     with pytest.raises(RuntimeError, match=r"cannot compile .* for sm_1"):
-        pagewell._core.ep.compile(toolchain, 8, 14336, 1)
+        pagewell._core.ep.compile(toolchain, 8, 14336, False, 1)
 
 
 def output_of(*arguments):

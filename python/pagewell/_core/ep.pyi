@@ -21,15 +21,30 @@ class Shape:
     topk: int
     row_bytes: int
     scales: int
-    max_rows: int
     max_tokens: int
-    alignment: int
     expanded: int
     weighted: int
     legacy: int
     per_choice: int
     separate: int
+    def __init__(
+        self,
+        verb: Verb,
+        experts: int,
+        topk: int,
+        max_rows: int,
+        max_tokens: int,
+        alignment: int,
+        expanded: bool,
+        legacy: bool,
+        /,
+    ) -> None: ...
     def fields(self) -> list[int]: ...
+
+class Tables(enum.Enum):
+    of_counts = 0
+    of_rows = 1
+    all = 2
 
 class _Address:
     def __get__(self, call: Call, owner: type) -> int: ...
@@ -55,9 +70,7 @@ class Call:
     first_bias: _Address
     second_bias: _Address
     terms: _Address
-    choices: _Address
     starts: _Address
-    held: _Address
     out: _Address
     out_scales: _Address
     out_ids: _Address
@@ -70,7 +83,9 @@ class Call:
     sources: _Address
     ranges: _Address
     waited: _Address
-    def choices_size(self, peers: int, nodes: int) -> int: ...
+    def __init__(self, shape: Shape, tokens: int, id_bytes: int, peers: int, nodes: int, /) -> None: ...
+    def place_tables(self, which: Tables, memory: int, /) -> int: ...
+    def along_routes(self, verb: Verb, expanded: bool, /) -> Call: ...
 
 class Queue:
     def __init__(self, stream: int, sms: int, epilogue: int) -> None: ...
@@ -112,6 +127,7 @@ class Exchange:
     def memory(self) -> Tensor: ...
     def masks(self) -> Tensor: ...
     def lend(self, rows: int, row_bytes: int, /) -> Tensor | None: ...
+    def follow(self, stream: int, /) -> None: ...
     def token(self) -> bytes: ...
     def connect(self, tokens: list[bytes], /) -> None: ...
     def connect_in_process(self, peers: list[Exchange], /) -> None: ...
@@ -129,4 +145,4 @@ class Exchange:
     def quantise(self, call: Call, queue: Queue, /) -> None: ...
     def total(self, call: Call, queue: Queue, /) -> None: ...
 
-def compile(toolchain: Toolchain, topk: int, row_bytes: int, architecture: int, /) -> int: ...
+def compile(toolchain: Toolchain, topk: int, row_bytes: int, masks_late: bool, architecture: int, /) -> int: ...

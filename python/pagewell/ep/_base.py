@@ -9,17 +9,17 @@ from torch import Tensor
 
 from pagewell.ep._channel import Channel
 from pagewell.ep._checks import require
-from pagewell.ep._streams import Work
+from pagewell.ep._streams import Side, Work
 
 
 class Base:
     explicitly_destroy = False
     _channels: tuple[Channel, ...] = ()
-    _stream: torch.cuda.Stream | None
+    _side: Side
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The stream of asynchronous calls. None on the CPU."""
-        return self._stream
+        return self._side.stream
 
     def empty(self, num_tokens: int, hidden: int) -> Tensor:
         """A BF16 tensor for the experts' results. If the buffer has room for it, `combine` reads it with no copy."""
@@ -29,7 +29,7 @@ class Base:
     def check(self) -> None:
         """Raise any fault that the device has found so far. It does not wait: synchronise first to cover all calls."""
         for channel in self._live():
-            channel.exchange.check()
+            channel.check()
 
     def pause(self) -> None:
         """Give the buffer's memory back to the device. It is collective, and waits for queued work."""
@@ -48,7 +48,7 @@ class Base:
         try:
             for channel in channels:
                 if not channel.paused and not channel.exchange.failed:
-                    channel.exchange.barrier(Work(self._stream, 0).queue)
+                    channel.exchange.barrier(Work(self._side, 0).queue)
                     channel.exchange.disconnect()
                     channel.exchange.check()
         finally:

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from pagewell._core import ep as native
-from pagewell.ep import _checks, _environment
-from pagewell.ep._channel import Cargo, Channel, Routing, Rows, Verb
+from pagewell._core.ep import Verb
+from pagewell.ep import _checks, _environment, _transfer
+from pagewell.ep._channel import Channel
 from pagewell.ep._checks import require, up
 from pagewell.ep._config import Config
 from pagewell.ep._group import Members, device_for
 from pagewell.ep._low_latency import LowLatency
-from pagewell.ep._streams import Previous, Work, handle_of, new_stream
+from pagewell.ep._routing import Routing
+from pagewell.ep._streams import Previous, Side, Work, handle_of
+from pagewell.ep._transfer import Cargo, Rows
 from pagewell.ep.utils import EventHandle, EventOverlap
 
 Handle = tuple[Tensor, Routing]
@@ -56,7 +59,7 @@ class Buffer(LowLatency):
         self.enable_shrink = enable_shrink
 
         self._device = device_for(device)
-        self._stream = new_stream(self._device)
+        self._side = Side(self._device)
         timeouts = _environment.timeout(_TIMEOUTS[0]), _environment.timeout(_TIMEOUTS[1])
         channels = []
         if num_nvl_bytes or not low_latency_mode:
@@ -153,24 +156,23 @@ class Buffer(LowLatency):
             if handle is not None:
                 routing = self._routing_of(handle)
                 cargo = Cargo.checked(self._device, x, topk_idx, None, routing)
-                call = routing.call(Verb.cached_dispatch, expanded=False)
-                channel.load(call, work, routing, cargo)
-                got = channel.dispatch(call, work, routing, cargo, direct=direct, with_ids=False)
+                call = routing.dispatch.along_routes(Verb.cached_dispatch, False)
+                got = _transfer.dispatch(channel, call, work, routing, cargo, direct=direct, with_ids=False)
                 return got.rows(), None, None, None, None, work.event
 
             per_expert = _checks.tensor("num_tokens_per_expert", num_tokens_per_expert, self._device, (), (None,))
             require(topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx and topk_weights.")
             work.tensors += [per_expert, is_token_in_rank]
             ids = self._ranks_as_ids(is_token_in_rank) if topk_idx is None else topk_idx
-            experts = self.group_size if topk_idx is None else len(per_expert)
+            experts = self.group_size if topk_idx is None else per_expert.shape[0]
             cargo = Cargo.checked(self._device, x, ids, topk_weights, None)
-            routing = Routing(channel, ids, experts, num_worst_tokens, max_rows=num_worst_tokens)
-            call = routing.call(Verb.dispatch if num_worst_tokens else Verb.synced_dispatch, expanded=False)
-            channel.load(call, work, routing, cargo)
-            counts = routing.counts if topk_idx is not None else self._expert_counts(per_expert)
-            got = channel.dispatch(call, work, routing, cargo, direct=direct, with_ids=topk_idx is not None)
-        handle = routing.starts[1:-1, : self._members.peers], routing
-        return got.rows(), got.ids, got.weights, [up(count, expert_alignment) for count in counts], handle, work.event
+            verb = Verb.dispatch if num_worst_tokens else Verb.synced_dispatch
+            routing = Routing(channel, verb, ids, experts, num_worst_tokens, num_worst_tokens)
+            call, with_ids = routing.dispatch, topk_idx is not None
+            got = _transfer.dispatch(channel, call, work, routing, cargo, direct=direct, with_ids=with_ids)
+            counts = routing.counts if with_ids else self._expert_counts(per_expert)
+        counts = counts if expert_alignment == 1 else [up(count, expert_alignment) for count in counts]
+        return got.rows(), got.ids, got.weights, counts, (routing.sent_so_far(), routing), work.event
 
     def combine(
         self,
@@ -185,9 +187,9 @@ class Buffer(LowLatency):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns each token's sum, the sum of its weights, and the event. The weights multiply nothing."""
         routing = self._routing_of(handle)
-        call = routing.call(Verb.combine, expanded=False)
+        call = routing.dispatch.along_routes(Verb.combine, False)
         with self._normal_work(config, previous_event, async_finish, allocate_on_comm_stream) as work:
-            out, weights = self._normal().combine(call, work, routing, x, topk_weights, bias)
+            out, weights = _transfer.combine(self._normal(), call, work, routing, x, topk_weights, bias)
         return out, weights, work.event
 
     def _normal(self) -> Channel:
@@ -195,14 +197,14 @@ class Buffer(LowLatency):
         return self._live()[0]
 
     def _routing_of(self, handle: object) -> Routing:
-        return self._normal().own(handle[-1] if isinstance(handle, tuple | list) and handle else None)
+        return Routing.checked(self._normal(), handle[-1] if isinstance(handle, _checks.PAIRS) and handle else None)
 
     def _normal_work(self, config: Config | None, previous: Previous, asynchronous: bool, on_comm_stream: bool) -> Work:
         require(
             not on_comm_stream or (asynchronous and handle_of(previous) is not None),
             "allocate_on_comm_stream needs a previous_event and async_finish=True.",
         )
-        return Work(self._stream, (config or Buffer).num_sms, previous, asynchronous)
+        return Work(self._side, (config or Buffer).num_sms, previous, asynchronous)
 
     def _ranks_as_ids(self, is_token_in_rank: object) -> Tensor:
         """Without top-k, each rank stands for one expert."""

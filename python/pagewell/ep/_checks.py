@@ -7,6 +7,9 @@ from torch import Tensor
 
 ID_DTYPES = (torch.int64, torch.int32)
 SCALE_DTYPES = (torch.float32, torch.int32)
+BF16 = (torch.bfloat16,)
+FLOAT32 = (torch.float32,)
+PAIRS = (tuple, list)
 
 _LONGEST_ROW = 2**24  # Bytes.
 
@@ -36,7 +39,10 @@ def tensor(
     if dtypes and value.dtype not in dtypes:
         raise AssertionError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}.")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True)):
+    fits = len(sizes) == len(shape)
+    for index, wanted in enumerate(shape):
+        fits = fits and (wanted is None or wanted == sizes[index])
+    if not fits:
         listed = ", ".join("any" if size is None else str(size) for size in shape)
         raise AssertionError(f"{name} must have the shape [{listed}], not {list(sizes)}.")
     if not strided and not value.is_contiguous():
@@ -56,13 +62,12 @@ def rows(
     """For tensors whose last dimension is the hidden one."""
     checked = tensor(name, value, device, dtypes, shape)
     hidden = checked.shape[-1]
-    if hidden % 8 or not 0 < hidden * checked.element_size() <= _LONGEST_ROW:
+    if hidden % 8 or not 0 < hidden * checked.itemsize <= _LONGEST_ROW:
         raise AssertionError(
             f"{name}'s hidden size is {hidden}. Use a positive multiple of 8, of at most 16 MiB a row."
         )
     return checked
 
 
-def aligned(value: Tensor) -> Tensor:
-    """The kernels load 16 bytes at a time, and a view may start anywhere."""
-    return value.detach().clone() if value.data_ptr() % 16 else value
+def statistics(value: object, device: torch.device, local_experts: int) -> Tensor | None:
+    return optional("cumulative_local_expert_recv_stats", value, device, (torch.int32,), (local_experts,))

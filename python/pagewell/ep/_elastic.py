@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagewell.ep import _checks, _environment
+from pagewell._core.ep import Verb
+from pagewell.ep import _checks, _environment, _transfer
 from pagewell.ep._base import Base
-from pagewell.ep._channel import Cargo, Channel, Routing, Rows, Verb
+from pagewell.ep._channel import Channel
 from pagewell.ep._checks import require, up
 from pagewell.ep._group import Members, device_for
-from pagewell.ep._streams import Previous, Work, new_stream
+from pagewell.ep._routing import Routing
+from pagewell.ep._streams import Previous, Side, Work
+from pagewell.ep._transfer import Cargo, Rows
 from pagewell.ep.utils import EventHandle, EventOverlap
 
 _PAGE = 2**21
@@ -22,32 +24,43 @@ _OVERLAPPING_SMS = 24
 _CPU_SMS = 64  # Only reported.
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class EPHandle:
-    """Describes one dispatch. It stays valid across other calls."""
+    """Describes one dispatch. It stays valid across other calls.
 
-    do_expand: bool
-    num_experts: int
-    expert_alignment: int
-    num_max_tokens_per_rank: int
-    num_sms: int
-    topk_idx: Tensor
-    num_recv_tokens: int
-    num_expanded_tokens: int
-    num_recv_tokens_per_expert_list: list[int]
-    num_unaligned_recv_tokens_per_expert: Tensor
-    psum_num_recv_tokens_per_scaleup_rank: Tensor
-    psum_num_recv_tokens_per_expert: Tensor
-    recv_src_metadata: Tensor
-    dst_buffer_slot_idx: Tensor
-    _routing: Routing
-    token_metadata_at_forward: None = None
-    channel_linked_list: None = None
+    Its tables are views of one allocation, made when they are first read, since most callers read few.
+    """
+
+    token_metadata_at_forward = channel_linked_list = None
+
+    def __init__(self, routing: Routing, do_expand: bool, num_sms: int, topk_idx: Tensor) -> None:
+        self._routing = routing
+        self.do_expand, self.num_sms, self.topk_idx = do_expand, num_sms, topk_idx
+        self.num_experts, self.expert_alignment = routing.experts, routing.alignment
+        self.num_max_tokens_per_rank = routing.max_tokens
+        self.num_recv_tokens, self.num_expanded_tokens = routing.rows, routing.expanded_rows
+        self.num_recv_tokens_per_expert_list = routing.counts
+        self.dst_buffer_slot_idx = routing.memory[0]
+
+    @functools.cached_property
+    def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
+        return self._routing.table(self._routing.dispatch.expert_counts, self._routing.local_experts)
+
+    @functools.cached_property
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
+        return self._routing.table(self._routing.dispatch.rank_sums, self._routing.dispatch.rank_groups)
+
+    @functools.cached_property
+    def psum_num_recv_tokens_per_expert(self) -> Tensor:
+        return self._routing.table(self._routing.dispatch.expert_sums, self._routing.local_experts)
+
+    @functools.cached_property
+    def recv_src_metadata(self) -> Tensor:
+        return self._routing.table(self._routing.dispatch.metadata, self._routing.rows, self._routing.topk + 2)
 
 
 @functools.cache
-def _shared_stream(device: torch.device, local_rank: int) -> torch.cuda.Stream | None:
-    return new_stream(device)
+def _shared_side(device: torch.device, local_rank: int) -> Side:
+    return Side(device)
 
 
 class ElasticBuffer(Base):
@@ -100,7 +113,7 @@ class ElasticBuffer(Base):
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
 
         self._device = device_for(device)
-        self._stream = _shared_stream(self._device, members.rank if members.in_process else 0)
+        self._side = _shared_side(self._device, members.rank if members.in_process else 0)
         self._sms = _CPU_SMS
         if self._device.type == "cuda":
             self._sms = torch.cuda.get_device_properties(self._device).multi_processor_count // 2 * 2
@@ -162,7 +175,7 @@ class ElasticBuffer(Base):
         """Later work on the current stream waits until every rank's has got here."""
         (channel,) = self._live()
         self._synchronise(with_cpu_sync)
-        channel.barrier(Work(self._stream, 0))
+        channel.barrier(Work(self._side, 0).queue)
         self._synchronise(with_cpu_sync)
 
     def dispatch(
@@ -190,58 +203,27 @@ class ElasticBuffer(Base):
         """Returns `recv_x`, `recv_topk_idx`, `recv_topk_weights`, the handle and the event."""
         (channel,) = self._live()
         require(do_expand or not do_zero_padding, "only the expanded layout has padding to zero. Pass do_expand=True.")
-        routing = None if handle is None else channel.own(getattr(handle, "_routing", None))
+        routing = None if handle is None else Routing.checked(channel, getattr(handle, "_routing", None))
         cargo = Cargo.checked(self._device, x, topk_idx, topk_weights, routing)
+        ids, sizes = cargo.ids, (num_experts, num_max_tokens_per_rank, expert_alignment)
         if routing is None:
-            synced = do_cpu_sync is None or do_cpu_sync
-            routing = self._new_routing(cargo, num_experts, num_max_tokens_per_rank, expert_alignment, synced)
-            verb = Verb.synced_dispatch if synced else Verb.dispatch
+            routing = self._new_routing(ids, *sizes, do_cpu_sync is None or do_cpu_sync, do_expand)
+            call = routing.dispatch
         else:
-            _check_cached(routing, num_experts, num_max_tokens_per_rank, expert_alignment, do_cpu_sync)
-            verb = Verb.cached_dispatch
-        local = routing.experts // self.num_ranks
-        statistics = _checks.optional(
-            "cumulative_local_expert_recv_stats",
-            cumulative_local_expert_recv_stats,
-            self._device,
-            (torch.int32,),
-            (local,),
-        )
+            _check_cached(routing, *sizes, do_cpu_sync)
+            call = routing.dispatch.along_routes(Verb.cached_dispatch, bool(do_expand))
+        call.zero_padding = bool(do_zero_padding)
+        statistics = _checks.statistics(cumulative_local_expert_recv_stats, self._device, routing.local_experts)
         sms = num_sms or (handle.num_sms if handle else self.get_theoretical_num_sms(routing.experts, routing.topk))
-        call = routing.call(verb, do_expand)
-        call.zero_padding = int(do_zero_padding)
 
         events = previous_event, previous_event_before_epilogue
         with self._work(sms, num_qps, *events, async_with_compute_stream, allocate_on_comm_stream) as work:
-            if cargo.ids is None:
-                channel.load(call, work, routing, cargo)
-            else:
+            if ids is not None:
                 call.statistics, call.rank_groups = statistics, self.num_scaleup_ranks
-                call.expert_counts = counts = channel.ints(local)
-                call.rank_sums = rank_sums = channel.ints(self.num_scaleup_ranks)
-                call.expert_sums = expert_sums = channel.ints(local)
-                ids = cargo.ids.clone() if do_handle_copy else cargo.ids
-                channel.load(call, work, routing, cargo)
-                call.metadata = metadata = channel.ints(routing.rows, routing.topk + 2)
-                work.tensors += [statistics, counts, rank_sums, expert_sums, ids, metadata]
-                handle = EPHandle(
-                    bool(do_expand),
-                    routing.experts,
-                    routing.alignment,
-                    routing.max_tokens,
-                    sms,
-                    ids,
-                    routing.rows,
-                    routing.expanded_rows,
-                    routing.counts,
-                    counts,
-                    rank_sums,
-                    expert_sums,
-                    metadata,
-                    routing.choices,
-                    routing,
-                )
-            got = channel.dispatch(
+                ids = ids.clone() if do_handle_copy else ids
+                work.tensors += statistics, ids
+            got = _transfer.dispatch(
+                channel,
                 call,
                 work,
                 routing,
@@ -250,6 +232,8 @@ class ElasticBuffer(Base):
                 with_ids=not do_expand,
                 column_major=use_tma_aligned_col_major_sf,
             )
+        if ids is not None:
+            handle = EPHandle(routing, bool(do_expand), sms, ids)
         assert handle is not None
         return got.rows(), got.ids, got.weights, handle, work.event
 
@@ -268,36 +252,42 @@ class ElasticBuffer(Base):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns each token's sum, its weights, and the event. The weights multiply nothing."""
         (channel,) = self._live()
-        routing = channel.own(getattr(handle, "_routing", None))
+        routing = Routing.checked(channel, getattr(handle, "_routing", None))
         per_choice = handle.do_expand and not self.allow_multiple_reduction
         require(not per_choice or topk_weights is None, "expanded topk_weights need allow_multiple_reduction=True.")
-        call = routing.call(Verb.combine, handle.do_expand)
-        call.shape.per_choice = int(per_choice)
-        call.shape.separate = int(not (self.allow_hybrid_mode and self.allow_multiple_reduction))
+        call = routing.dispatch.along_routes(Verb.combine, handle.do_expand)
+        shape = call.shape
+        shape.per_choice, shape.separate = per_choice, not (self.allow_hybrid_mode and self.allow_multiple_reduction)
         events = previous_event, previous_event_before_epilogue
         sms = num_sms or handle.num_sms
         with self._work(sms, num_qps, *events, async_with_compute_stream, allocate_on_comm_stream) as work:
-            out, weights = channel.combine(call, work, routing, x, topk_weights, bias)
+            out, weights = _transfer.combine(channel, call, work, routing, x, topk_weights, bias)
         return out, weights, work.event
 
     def _new_routing(
-        self, cargo: Cargo, experts: int | None, max_tokens: int | None, alignment: int | None, synced: bool
+        self,
+        ids: Tensor | None,
+        experts: int | None,
+        max_tokens: int | None,
+        alignment: int | None,
+        synced: bool,
+        expanded: bool,
     ) -> Routing:
         max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        if experts is None or cargo.ids is None:
+        if experts is None or ids is None:
             raise AssertionError("a dispatch needs num_experts, or a handle.")
         require(max_tokens > 0, "num_max_tokens_per_rank must be positive. Give it to the buffer or to the call.")
-        max_rows = 0 if synced else self.num_ranks * max_tokens
-        return Routing(
-            self._channels[0], cargo.ids, experts, max_tokens, 1 if alignment is None else alignment, max_rows
-        )
+        verb, max_rows = (Verb.synced_dispatch, 0) if synced else (Verb.dispatch, self.num_ranks * max_tokens)
+        alignment = 1 if alignment is None else alignment
+        return Routing(self._channels[0], verb, ids, experts, max_tokens, max_rows, alignment, expanded)
 
     def _work(
         self, sms: int, qps: int, previous: Previous, epilogue: Previous, asynchronous: bool, on_comm_stream: bool
     ) -> Work:
-        require(qps <= self.num_allocated_qps, f"num_qps is {qps}, and {self.num_allocated_qps} are allocated.")
+        if qps > self.num_allocated_qps:
+            raise AssertionError(f"num_qps is {qps}, and {self.num_allocated_qps} are allocated.")
         require(previous is None or on_comm_stream, "previous_event needs allocate_on_comm_stream=True.")
-        return Work(self._stream, sms, previous, asynchronous, epilogue)
+        return Work(self._side, sms, previous, asynchronous, epilogue)
 
     def _synchronise(self, wanted: bool) -> None:
         if wanted and self._device.type == "cuda":

@@ -39,6 +39,14 @@ def direct_bytes(asked: int | None, staging: int) -> int:
     return staging * int(switch)
 
 
+def _is_set(name: str) -> bool:
+    return bool(os.environ.get(name, "").strip("0 "))
+
+
+def avoids_record_stream() -> bool:
+    return _is_set("EP_AVOID_RECORD_STREAM")
+
+
 @functools.cache
 def toolchain() -> native.Toolchain:
     digest = hashlib.sha256()
@@ -57,7 +65,7 @@ def init_jit() -> None:
 
 def check_nccl_so() -> None:
     """Fail if the process has loaded two copies of NCCL. Any one version will do: nothing here is linked to it."""
-    if os.environ.get("EP_SUPPRESS_NCCL_CHECK", "0").strip("0 "):
+    if _is_set("EP_SUPPRESS_NCCL_CHECK"):
         return
     copies = set(re.findall(r"/.*/libnccl\.so[.0-9]*$", Path("/proc/self/maps").read_text(errors="replace"), re.M))
     require(len(copies) < 2, f"several copies of NCCL are loaded: {', '.join(sorted(copies))}. Keep one.")

@@ -19,6 +19,8 @@ from pagewell.ep._checks import require
 
 Value = TypeVar("Value")
 
+_LEAST_PATIENCE = 30  # Seconds. Making a buffer takes time, however short the timeout of its calls.
+
 
 class LocalGroup:
     """One rank of a group whose ranks are threads of this process."""
@@ -40,7 +42,7 @@ class LocalGroup:
             for theirs in self._posts:
                 theirs[self._rank].append(value)
             self._changed.notify_all()
-            if not self._changed.wait_for(lambda: all(inboxes), _environment.timeout(300)):
+            if not self._changed.wait_for(lambda: all(inboxes), max(_environment.timeout(300), _LEAST_PATIENCE)):
                 late = ", ".join(f"rank {rank}" for rank, inbox in enumerate(inboxes) if not inbox)
                 raise RuntimeError(f"rank {self._rank} gave up waiting for {late}. Give each rank its own thread.")
             return [inbox.pop(0) for inbox in inboxes]

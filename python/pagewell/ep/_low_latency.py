@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from pagewell._core import ep as native
-from pagewell.ep import _checks
+from pagewell._core.ep import Verb
+from pagewell.ep import _checks, _transfer
 from pagewell.ep._base import Base
-from pagewell.ep._channel import Cargo, Channel, Routing, Rows, Verb
-from pagewell.ep._checks import require, up
+from pagewell.ep._channel import Channel
+from pagewell.ep._checks import BF16, FLOAT32, require, up
+from pagewell.ep._routing import Routing
 from pagewell.ep._streams import Work
+from pagewell.ep._transfer import Cargo, Rows
 from pagewell.ep.utils import EventOverlap
 
 Hook = Callable[[], None]
@@ -28,11 +31,11 @@ class Handle(tuple[Tensor, Tensor, int, int, int]):
 
 
 class _Receive:
-    """The second half of a call. It runs once, on the stream of the first."""
+    """The second half of a call with a hook. It runs once, on the stream of the first."""
 
     def __init__(self, channel: Channel, call: native.Call, work: Work, conclude: Hook | None) -> None:
         self._pending: tuple[Channel, native.Call, Work, Hook | None] | None = channel, call, work, conclude
-        self._stream = work.stream
+        self._stream = torch.cuda.current_stream(channel.device.index) if channel.device.type == "cuda" else None
 
     def run(self) -> None:
         pending, self._pending = self._pending, None
@@ -40,18 +43,20 @@ class _Receive:
             return
         channel, call, work, conclude = pending
         channel.ready().finish(call, work.queue)
-        if conclude is not None and channel.members.nodes > 1:
+        if conclude is not None:
             with torch.cuda.stream(self._stream):
                 conclude()
 
     def __call__(self) -> None:
         self.run()
-        if self._stream is not None and (current := torch.cuda.current_stream(self._stream.device)) != self._stream:
-            current.wait_stream(self._stream)
+        stream = self._stream
+        if stream is not None and (current := torch.cuda.current_stream(stream.device_index)) != stream:
+            current.wait_stream(stream)
 
 
 class LowLatency(Base):
     low_latency_mode: bool
+    enable_shrink: bool
     group_size: int
     _device: torch.device
     _receive: _Receive | None = None
@@ -62,8 +67,8 @@ class LowLatency(Base):
     ) -> int:
         rows = 4 * num_experts * num_max_dispatch_tokens_per_rank
         usual = rows * (2 * hidden + hidden // 32) + 2 * up(4 * num_experts, 128)
-        # Ids and weights outweigh narrow rows.
-        least = 3 * num_ranks * num_max_dispatch_tokens_per_rank * (2 * hidden + _LONGEST_RECORD) + 1024
+        # Ids and weights outweigh narrow rows, and each rank's share is rounded down.
+        least = num_ranks * (3 * num_max_dispatch_tokens_per_rank * (2 * hidden + _LONGEST_RECORD) + 512) + 512
         return max(usual, least) // 128 * 128 + 128
 
     def low_latency_dispatch(
@@ -84,32 +89,27 @@ class LowLatency(Base):
         channel, most = self._low_latency(), num_max_dispatch_tokens_per_rank
         require(not (use_fp8 and use_ue8m0) or round_scale, "use_ue8m0 needs round_scale=True.")
         require(0 < most * num_experts <= 2**30, "the most tokens a rank, times num_experts, must be from 1 to 2^30.")
-        x = _checks.rows("x", x, self._device, (torch.bfloat16,), (None, None))
-        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (len(x), None))
-        routing = Routing(channel, ids, num_experts, most, max_rows=self.group_size * most)
-        local, rows, hidden = num_experts // self.group_size, routing.rows, x.shape[1]
-        call = routing.call(Verb.low_latency_dispatch, expanded=True)
-        call.statistics = statistics = _checks.optional(
-            "cumulative_local_expert_recv_stats",
-            cumulative_local_expert_recv_stats,
-            self._device,
-            (torch.int32,),
-            (local,),
-        )
+        x = _checks.rows("x", x, self._device, BF16, (None, None))
+        tokens, hidden = x.shape
+        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (tokens, None))
+        rows = self.group_size * most
+        routing = Routing(channel, Verb.low_latency_dispatch, ids, num_experts, most, rows, expanded=True)
+        call, local = routing.dispatch, routing.local_experts
+        call.statistics = statistics = _checks.statistics(cumulative_local_expert_recv_stats, self._device, local)
 
         with self._work(call, dispatch_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
-            cargo = Cargo(x, None, None, ids)
-            if use_fp8:
-                cargo.x, cargo.scales = self._quantise(work, routing, x, round_scale, use_ue8m0)
-            channel.load(call, work, routing, cargo)
-            got = Cargo(cargo.x.new_empty(local, rows, hidden), None, None, None)
+            cargo = self._quantise(work, routing, x, round_scale, use_ue8m0) if use_fp8 else Cargo(x)
+            cargo.ids = ids
+            _transfer.load(channel, call, work, routing, cargo)
+            got = Cargo(cargo.x.new_empty(local, rows, hidden))
             if cargo.scales is not None:
-                got.scales = cargo.scales.new_empty(local, cargo.scales.shape[1], rows).transpose(1, 2)
+                count = cargo.scales.shape[1]
+                got.scales = cargo.scales.new_empty_strided((local, rows, count), (rows * count, 1, rows))
             call.out, call.out_scales, call.scale_block = got.x, got.scales, rows
-            call.expert_counts = counts = channel.ints(local)
-            call.sources = sources = channel.ints(local, rows)
+            call.expert_counts = counts = torch.empty(local, dtype=torch.int32, device=self._device)
+            call.sources = sources = counts.new_empty(local, rows)
             call.ranges = ranges = torch.empty(local, self.group_size, dtype=torch.int64, device=self._device)
-            work.tensors += [x, statistics, counts, sources, ranges, *got.tensors()]
+            work.tensors += statistics, counts, sources, ranges, got.x, got.scales
             hook = self._send(call, work, return_recv_hook)
         handle = Handle((sources, ranges, most, hidden, num_experts))
         handle.routing = routing
@@ -132,21 +132,20 @@ class LowLatency(Base):
         channel = self._low_latency()
         if use_logfmt:
             raise NotImplementedError("pagewell.ep does not offer LogFMT. Leave use_logfmt out, and rows go as BF16.")
-        routing = channel.own(getattr(handle, "routing", None))
+        routing = Routing.checked(channel, getattr(handle, "routing", None))
         if zero_copy:
             x = self.get_next_low_latency_combine_buffer(handle)
-        layout = routing.experts // self.group_size, routing.rows, None
-        x = _checks.rows("x", x, self._device, (torch.bfloat16,), layout)
+        x = _checks.rows("x", x, self._device, BF16, (routing.local_experts, routing.rows, None))
         ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (routing.tokens, routing.topk))
-        factors = _checks.tensor("topk_weights", topk_weights, self._device, (torch.float32,), ids.shape)
-        out = _checks.optional("out", out, self._device, (torch.bfloat16,), (routing.tokens, x.shape[2]))
+        factors = _checks.tensor("topk_weights", topk_weights, self._device, FLOAT32, ids.shape)
+        out = _checks.optional("out", out, self._device, BF16, (routing.tokens, x.shape[2]))
         require(out is None or out.data_ptr() % 16 == 0, "out must start on a multiple of 16 bytes.")
-        call = routing.call(Verb.low_latency_combine, expanded=True)
-        call.shape.per_choice = call.shape.separate = 1
+        call = routing.dispatch.along_routes(Verb.low_latency_combine, True)
+        call.shape.per_choice = call.shape.separate = True
 
         with self._work(call, combine_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
             out = x.new_empty(routing.tokens, x.shape[2]) if out is None else out
-            conclude = channel.load_returns(call, work, routing, x, out, weighting=(ids, factors))
+            conclude = _transfer.load_returns(channel, call, work, routing, x, out, ids=ids, factors=factors)
             hook = self._send(call, work, return_recv_hook, conclude)
         return out, work.event, hook
 
@@ -162,6 +161,7 @@ class LowLatency(Base):
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         require(0 <= rank_to_mask < self.group_size, f"there is no rank {rank_to_mask} among {self.group_size}.")
+        require(self.enable_shrink or not mask, "masking a rank needs a buffer made with enable_shrink=True.")
         self._masks()[rank_to_mask].fill_(int(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
@@ -189,7 +189,9 @@ class LowLatency(Base):
     def _masks(self) -> Tensor:
         channel = self._low_latency()
         require(channel.members.nodes == 1, "ranks can be masked only if all are on one node.")
-        return channel.ready().masks()[0].view(torch.int32)
+        exchange = channel.ready()
+        exchange.follow(self._side.current())  # All of a call's steps must see the same masks.
+        return exchange.masks()[0].view(torch.int32)
 
     def _complete(self) -> None:
         """Runs a hook that is still due. Peers may reuse a half of the staging once this rank has sent again."""
@@ -201,27 +203,30 @@ class LowLatency(Base):
         require(not (asynchronous and hooked), "return_recv_hook and async_finish exclude each other.")
         call.waited = _checks.optional("the wait statistics", waited, self._device, (torch.int64,), (self.group_size,))
         self._complete()
-        work = Work(self._stream, 0, asynchronous=asynchronous, lean=True)
+        work = Work(self._side, 0, asynchronous=asynchronous, lean=True)
         work.tensors.append(waited)
         return work
 
-    def _quantise(self, work: Work, routing: Routing, x: Tensor, rounded: bool, packed: bool) -> tuple[Tensor, Tensor]:
+    def _quantise(self, work: Work, routing: Routing, x: Tensor, rounded: bool, packed: bool) -> Cargo:
         tokens, hidden = x.shape
         count = -(-hidden // (native.SCALE_CHANNELS * (4 if packed else 1)))
-        call = routing.call(Verb.low_latency_dispatch, expanded=True)
-        call.shape.row_bytes, call.shape.scales, call.tokens = hidden, count, tokens
-        call.round_scales, call.pack_scales = int(rounded), int(packed)
-        call.x = x = _checks.aligned(x)
-        call.out = data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        call = routing.dispatch.along_routes(Verb.low_latency_dispatch, True)
+        call.shape.row_bytes, call.shape.scales = hidden, count
+        call.round_scales, call.pack_scales = bool(rounded), bool(packed)
+        work.tensors.append(x)
+        call.x = work.aligned(x)
+        call.out = data = x.new_empty(tokens, hidden, dtype=torch.float8_e4m3fn)
         call.out_scales = scales = x.new_empty(tokens, count, dtype=torch.int32 if packed else torch.float32)
         self._channels[-1].exchange.quantise(call, work.queue)
-        return data, scales
+        return Cargo(data, scales)
 
     def _send(self, call: native.Call, work: Work, hooked: bool, conclude: Hook | None = None) -> Hook | None:
         channel = self._channels[-1]
         channel.exchange.start(call, work.queue)
-        receive = _Receive(channel, call, work, conclude)
-        if not hooked:
-            receive.run()
-        self._receive = receive if hooked else None
-        return self._receive
+        if hooked:
+            self._receive = _Receive(channel, call, work, conclude)
+            return self._receive
+        channel.exchange.finish(call, work.queue)
+        if conclude is not None:
+            conclude()
+        return None

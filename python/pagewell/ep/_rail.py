@@ -19,6 +19,7 @@ from torch import Tensor
 from pagewell._core import ep as native
 from pagewell.ep._checks import require
 from pagewell.ep._group import Members
+from pagewell.ep._watch import Event, Watch
 
 
 @dataclasses.dataclass
@@ -55,7 +56,12 @@ class Rail:
         self._device = device
         self._timeout = timeout
         self._group = _group_for(members.group, device)
+        self._watch = Watch(timeout)
         self._others = [node for node in range(members.nodes) if node != members.node]
+
+    def check(self) -> None:
+        if self._watches() and self._watch.overdue():
+            raise self._lost(self._others)
 
     def plan(self, exchange: native.Exchange, call: native.Call, queue: native.Queue, ids: Tensor) -> Crossing:
         """Only a call that may wait for the device can learn sizes. Any other sends whole lanes."""
@@ -152,6 +158,8 @@ class Rail:
             for node in self._others
             if parts[node].numel()
         ]
+        self.check()
+        before = self._mark() if self._watches() else None
         suspects = self._others
         try:
             works = dist.batch_isend_irecv([transfer for _, transfer in transfers]) if transfers else []
@@ -163,11 +171,21 @@ class Rail:
                     work.wait(datetime.timedelta(seconds=self._timeout))
         except RuntimeError as error:
             raise self._lost(suspects) from error
+        if before is not None:
+            self._watch.add(before, self._mark())
+
+    def _watches(self) -> bool:
+        """The CPU waits for each transfer, and a capture may ask no event."""
+        return self._device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+    def _mark(self) -> Event:
+        event: Event = torch.cuda.current_stream(self._device).record_event()
+        return event
 
     def _await_device(self) -> None:
         if self._device.type == "cpu":
             return
-        event = torch.cuda.current_stream(self._device).record_event()
+        event = self._mark()
         began = time.monotonic()
         while not event.query():
             if (waited := time.monotonic() - began) > self._timeout:

@@ -11,16 +11,20 @@ from pagewell.ep._checks import require
 __all__ = ["EventHandle", "EventOverlap"]
 
 
+def _current_stream() -> torch.cuda.Stream:
+    return torch.cuda.current_stream(torch.cuda.current_device())  # Without the index it takes twice as long.
+
+
 class EventHandle:
     """Stands for the work queued on the current stream so far. Before CUDA is in use, that is none."""
 
     def __init__(self) -> None:
         in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        self._event = torch.cuda.current_stream().record_event() if in_use else None
+        self._event = _current_stream().record_event() if in_use else None
 
     def current_stream_wait(self) -> None:
         if self._event is not None:
-            torch.cuda.current_stream().wait_event(self._event)
+            _current_stream().wait_event(self._event)
 
 
 class EventOverlap:

@@ -37,14 +37,17 @@ inline void push(const Call& call) {
     int last = 0;
     for (int column = 0; column < topk; ++column) last = own_rows[column] >= 0 ? column : last;
 
-    char* const staging = staging_in(call, control.windows[peer], control.epoch + 1);
-    const auto slot = [&](int column) { return combine_slot(call, lane, position, column, call.peer); };
+    char* const share = share_in(call, staging_in(call, control.windows[peer], control.epoch + 1), call.peer);
+    const auto slot = [&](int column) {
+      const int holder = masks_late(call) ? own_rows[column] / call.shape.max_rows : call.peer;
+      return combine_slot(call, lane, position, column, holder);
+    };
     const auto copy = [&](Offset from, int column) {
-      char* const target = staging + slot(column) * row_bytes_of(call);
+      char* const target = share + slot(column) * row_bytes_of(call);
       spread(call, call.x + from * row_bytes_of(call), &target, 1, part);
     };
     if (call.shape.weighted != 0 && part.begin == 0) {
-      push_weights(call, row, own_rows, weights_in(call, staging, slot(last)));
+      push_weights(call, row, own_rows, weights_in(call, share, slot(last)));
     }
     if (call.direct != 0) continue;
 
@@ -60,7 +63,7 @@ inline void push(const Call& call) {
         terms.rows[column] = own_rows[column] < 0 ? nullptr : call.x + Offset{own_rows[column]} * row_bytes_of(call);
       }
       sync_warp();
-      add_up<Sum::plain>(call, terms, {nullptr, nullptr}, staging + slot(last) * row_bytes_of(call), part);
+      add_up<Sum::plain>(call, terms, {nullptr, nullptr}, share + slot(last) * row_bytes_of(call), part);
     }
   }
 }
@@ -105,9 +108,11 @@ inline void gather(const Call& call, int lane, int position, int only, Gathering
 
     const char* const place = place_of(call, route.peer);
     if (column != stands_at && (place == nullptr || call.shape.expanded == 0)) continue;
+    const char* const share = share_in(call, staging, route.peer);
+    const int holder = masks_late(call) ? route.expert % local_experts(call) : route.peer;
     found.rows[column] = place != nullptr
                              ? place + row_of(call, lane, route) * row_bytes_of(call)
-                             : staging + combine_slot(call, lane, position, sent, route.peer) * row_bytes_of(call);
+                             : share + combine_slot(call, lane, position, sent, holder) * row_bytes_of(call);
     found.keys[column] = (call.shape.legacy != 0 ? route.peer : stands_at) * most_topk + column;
     found.closes[column] = column == stands_at;
   }
@@ -128,7 +133,8 @@ inline void gather(const Call& call, int lane, int position, int only, Gathering
 inline int returned_weight(const Call& call, int lane, int position, int column) {
   char* const staging = staging_in(call, call.window, control_in(call.window).epoch);
   const auto pushed = [&](const Route& route) {
-    return weights_in(call, staging, combine_slot(call, lane, position, route.last, route.peer))[column];
+    char* const share = share_in(call, staging, route.peer);
+    return weights_in(call, share, combine_slot(call, lane, position, route.last, route.peer))[column];
   };
   if (call.shape.legacy == 0) {
     const Route route = route_of(call, lane, position, column);

@@ -44,10 +44,10 @@ inline void send(const Call& call) {
       if (route.peer_ordinal < call.first || route.peer_ordinal >= call.first + call.chunk) continue;
       char* const place = place_of(call, route.peer);
       if (column == route.last) {
-        char* const staging = staging_in(call, control.windows[route.peer], control.epoch + 1);
+        char* const share = share_in(call, staging_in(call, control.windows[route.peer], control.epoch + 1), call.peer);
         const Offset slot = dispatch_slot(call, lane * call.peers + call.peer, route.peer_ordinal);
-        records[column] = record_in(call, staging, slot);
-        rows[column] = staging + slot * row_bytes_of(call);
+        records[column] = record_in(call, share, slot);
+        rows[column] = share + slot * row_bytes_of(call);
       }
       if (place != nullptr && (column == route.last || call.shape.expanded != 0)) {
         rows[column] = place + row_of(call, lane, route) * row_bytes_of(call);
@@ -85,10 +85,11 @@ void for_each_arrival(const Call& call, int pieces, Offset worker, Offset worker
     const int start = start_of(call, source, call.peer);
     const int count = least(start_of(call, source + 1, call.peer) - start - call.first, call.chunk);
     if (count <= 0) continue;
+    char* const share = share_in(call, staging, source);
     for (; item < Offset{count} * pieces; item += workers) {
       const int ordinal = call.first + static_cast<int>(item / pieces);
       const Offset slot = dispatch_slot(call, source, ordinal);
-      visit(Arrival{source, start + ordinal, record_in(call, staging, slot), staging + slot * row_bytes_of(call)},
+      visit(Arrival{source, start + ordinal, record_in(call, share, slot), share + slot * row_bytes_of(call)},
             static_cast<int>(item % pieces));
     }
     item -= Offset{count} * pieces;

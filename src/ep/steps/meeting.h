@@ -12,6 +12,23 @@ inline void fail(const Call& call, const Fault& fault) {
   release(call.report->faulted, 1);
 }
 
+/// With `masks_late`, it comes before a call's first write to a peer. It masks those that the call cannot serve, which
+/// may have been unmasked since they fell out. One block.
+inline void admit(const Call& call) {
+  Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const unsigned epoch = control.epoch + 1;
+  if (block_thread() == 0) release(control.begun, epoch);
+  for (int peer = block_thread(); peer < call.peers; peer += block_size()) {
+    if (control.masked[peer] != 0) continue;
+    // Any other peer may still be reading the half that this call writes.
+    const unsigned behind = epoch - acquire(control_in(control.windows[peer]).begun);
+    const bool in_step = behind <= 1 || acquire(control.arrived[peer]) == epoch;
+    const bool owed_rows = call.shape.verb == Verb::low_latency_combine && unheard(call, peer) != 0;
+    if (!in_step || owed_rows) control.masked[peer] = 1;
+  }
+}
+
 /// Turns a lane's counts for a bin into running sums, and returns the whole.
 inline int sum_tiles(const Call& call, int lane, int bin) {
   constexpr int batch = 16;  // Loads in flight.

@@ -109,6 +109,7 @@ inline void plan_starts(const Call& call) {
       }
     }
     start_of(call, sources_of(call), bin) = sum;
+    if (masks_late(call) && bin < call.peers) unheard(call, bin) = control.masked[bin];
   }
 }
 

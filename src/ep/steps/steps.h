@@ -1,4 +1,4 @@
-// Every step. For NVRTC this is the whole program, with PAGEWELL_TOPK and PAGEWELL_ROW_BYTES defined.
+// Every step. For NVRTC this is the whole program, with the macros of `program_for` defined.
 #pragma once
 
 #include "ep/steps/combine.h"
@@ -7,6 +7,7 @@
 
 #define PAGEWELL_EP_STEPS(STEP) \
   STEP(quantise)                \
+  STEP(admit)                   \
   STEP(count)                   \
   STEP(tally)                   \
   STEP(signal)                  \

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ep/steps/layout.h"
+#include "ep/steps/tables.h"
 
 namespace pagewell::ep {
 

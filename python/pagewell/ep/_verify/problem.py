@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagewell.ep import _reference
+from pagewell import ep
+from pagewell.ep._verify import reference
+from pagewell.ep._verify.compare import bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,28 +21,6 @@ class Size:
     local: int  # Experts a rank.
     fewer: int = 1  # Each rank has this many fewer tokens than the one before, or none.
     seed: int = 0
-
-
-def same(name: str, got: Tensor | None, wanted: Tensor | None) -> None:
-    """Bit for bit."""
-    if got is None or wanted is None:
-        if got is not wanted:
-            raise AssertionError(f"{name} should {'' if wanted is None else 'not '}be None")
-        return
-    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        raise AssertionError(f"{name} is {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}")
-    if not torch.equal(bits(got), bits(wanted)):
-        wrong = (bits(got) != bits(wanted)).nonzero()
-        raise AssertionError(f"{name} is wrong in {len(wrong)} of {got.numel()} places, first at {wrong[0].tolist()}")
-
-
-def equal(name: str, got: object, wanted: object) -> None:
-    if got != wanted:
-        raise AssertionError(f"{name} is {got}, not {wanted}")
-
-
-def bits(tensor: Tensor) -> Tensor:
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 @functools.lru_cache(2)
@@ -85,11 +66,11 @@ class Problem:
         self.x, self.ids, self.weights = (self.all[name][self.own].to(device) for name in ("x", "ids", "weights"))
         self.biases = [bias.contiguous().to(device) for bias in self.all["biases"][self.own].unbind(1)]
         self.arrivals = functools.cache(self._arrivals)
-        self.quantised = functools.cache(functools.partial(_reference.quantise, self.all["x"]))
+        self.quantised = functools.cache(functools.partial(reference.quantise, self.all["x"]))
 
-    def _arrivals(self, alignment: int) -> _reference.Arrivals:
+    def _arrivals(self, alignment: int) -> reference.Arrivals:
         experts = range(self.rank * self.size.local, (self.rank + 1) * self.size.local)
-        return _reference.dispatch(self.all["ids"], experts, alignment)
+        return reference.dispatch(self.all["ids"], experts, alignment)
 
     def laid_out(self, values: Tensor, expanded: bool, alignment: int = 1, by_column: bool = False) -> Tensor:
         """`values` has a row for each token of all ranks, or with `by_column` for each choice. Padding is zero."""
@@ -106,20 +87,24 @@ class Problem:
     def combined(self, expanded: bool, by_rank: bool, by_node: bool, biases: int, legacy: bool = False) -> Tensor:
         """`by_rank` and `by_node` say who rounds a partial sum."""
         terms, holders = self.all["answers"][self.own], self.all["ids"][self.own] // self.size.local
-        present = holders >= 0 if expanded else _reference.last_of_each(holders)
+        present = holders >= 0 if expanded else reference.last_of_each(holders)
         if legacy:
             holders, order = holders.sort(stable=True)
             terms, present = terms.gather(1, order[:, :, None].expand_as(terms)), present.gather(1, order)
         if expanded and by_rank:
-            terms, present = _reference.partial_sums(terms, present, holders)
+            terms, present = reference.partial_sums(terms, present, holders)
         if by_node and self.nodes > 1:
-            terms, present = _reference.partial_sums(terms, present, holders // self.peers)
-        return _reference.final_sum(terms, present, self.all["biases"][self.own].unbind(1)[:biases]).to(self.device)
+            terms, present = reference.partial_sums(terms, present, holders // self.peers)
+        return reference.final_sum(terms, present, self.all["biases"][self.own].unbind(1)[:biases]).to(self.device)
 
     def weighted(self, absent: Sequence[int] = ()) -> Tensor:
         ids, weights = self.all["ids"][self.own], self.all["weights"][self.own]
         present = (ids >= 0) & ~torch.isin(ids // self.size.local, torch.tensor(absent, dtype=torch.int64))
-        return _reference.weighted_sum(self.all["answers"][self.own], present, weights).to(self.device)
+        return reference.weighted_sum(self.all["answers"][self.own], present, weights).to(self.device)
 
     def bias(self, count: int) -> Tensor | tuple[Tensor, Tensor] | None:
         return (None, self.biases[0], (self.biases[0], self.biases[1]))[count]
+
+
+def problem_for(group: Any, device: torch.device, size: Size) -> Problem:
+    return Problem(size, group.rank(), *ep.get_physical_domain_size(group), device)
