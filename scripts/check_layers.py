@@ -49,7 +49,6 @@ PYTHON_LAYERS = [
         "_npu",
         "_region",
         "_share*",
-        "_spill",
     ],
     ["accelerator"],
     ["_core", "_text"],

@@ -24,8 +24,7 @@ Error describe(const Api& calls, CUresult result, Code code, const char* action)
 Api load() {
   void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    throw Error{Code::unavailable, "cannot load the NVIDIA driver (", dlerror(),  // NOLINT(concurrency-mt-unsafe)
-                "). Install it, or use the CPU."};
+    throw Error{Code::unavailable, "cannot load the NVIDIA driver (", dlerror(), "). Install it, or use the CPU."};
   }
   const auto require = [library](const char* name) {
     void* const symbol = dlsym(library, name);

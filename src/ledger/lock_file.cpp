@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/file_size_limit.h"
 #include "base/text.h"
 
 namespace pagewell::ledger {
@@ -66,6 +67,7 @@ std::size_t LockFile::read(std::size_t offset, std::span<std::byte> into) const 
 }
 
 void LockFile::write(std::size_t offset, std::span<const std::byte> bytes) const {
+  if (!within_file_size_limit(Bytes{offset + bytes.size()})) fail("write");
   errno = ENOSPC;  // What a short write means.
   if (pwrite(descriptor_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset)) != std::ssize(bytes))
     fail("write");

@@ -27,12 +27,12 @@ void Steward::run(const std::stop_token& stop) {
   bool stocking = false;
   for (unsigned tick = 0; !stop.stop_requested(); ++tick) {
     std::this_thread::sleep_for(std::exchange(stocking, false) ? between_host_pages : period);
-    const auto step = [&] {
+    // The thread outlasts its steps: nothing joins it at exit, and only it refers to a process's own steward.
+    unless_exiting([&] {
       attempt([this] { answer(); });
       if (tick % periods_to_review == 0) attempt([this] { review(); });
       attempt([&] { stocking = stock_.grow(); });
-    };
-    if (!unless_exiting(step)) return;
+    });
   }
 }
 

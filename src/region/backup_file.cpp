@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/resource.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -11,6 +10,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/file_size_limit.h"
 #include "base/text.h"
 
 namespace pagewell {
@@ -60,11 +60,7 @@ void BackupFile::fail(const char* action) const {
 }
 
 void BackupFile::allocate(Bytes offset, Bytes size) {
-  // Passing this limit raises a signal that ends the process.
-  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && raw(offset + size) > limit.rlim_cur) {
-    errno = EFBIG;
-    fail("make room for");
-  }
+  if (!within_file_size_limit(offset + size)) fail("make room for");
   while (fallocate(descriptor_, 0, position(offset), position(size)) != 0 && errno != EOPNOTSUPP) {
     if (errno != EINTR) fail("make room for");
   }

@@ -23,7 +23,7 @@ std::vector<Heap*> open_heaps() {
 }
 
 // Made while the library loads, when no other thread can fork.
-Regions* const regions = new Regions{open_heaps};  // NOLINT(cert-err58-cpp)
+Regions* const regions = new Regions{open_heaps};
 
 [[maybe_unused]] const bool fork_handlers = [] {
   // Handlers prepare in the reverse of this order, and the regions' lock comes before the heaps'.

@@ -99,7 +99,7 @@ bool Channel::send(Message message) {
 }
 
 std::optional<Message> Channel::receive() {
-  std::array<char, largest_packet> bytes;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<char, largest_packet> bytes;
   Packet packet{bytes};
   const ssize_t size = recvmsg(number(), &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return std::nullopt;

@@ -344,7 +344,7 @@ void copies_both_ways_in_order(Rig& rig, DriverPtr& driver) {
 void fingerprints_match_the_definition(Rig& /*rig*/, DriverPtr& driver) {
   Copier& copier = driver->copier();
   require(copier.fingerprint({}, 1).empty(), "no ranges have no fingerprints");
-  std::mt19937_64 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat.
+  std::mt19937_64 random{1};
   for (const Bytes page : {driver->capabilities().small_page, driver->capabilities().large_page}) {
     const Bench bench{*driver, page, 2};
     const Staging data{page * 2};
@@ -399,7 +399,7 @@ void carries_a_heap(Rig& rig, DriverPtr& driver) {
   const Capabilities can = driver->capabilities();
   const std::array streams{Stream{}, rig.queues_work() ? rig.create_stream() : Stream{}};
   Heap heap{std::move(driver)};
-  std::mt19937 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): the run must repeat.
+  std::mt19937 random{1};
   struct Filled {
     Range range;
     std::uint8_t value = 0;

@@ -1,6 +1,7 @@
 // The ledger: its arithmetic, its file, and processes that race and die in it.
 #include <sys/mman.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -176,6 +177,15 @@ TEST_F(Ledger, AReadOnlyFolderIsExplained) {
               constexpr uid_t nobody = 65534;
               if (geteuid() == 0 && seteuid(nobody) != 0) return false;
               return ::testing::Value([] { Process{}; }, fails_with(Code::storage, "read-only"));
+            })),
+            0);
+}
+
+TEST_F(Ledger, ALimitOnFileSizeIsAnErrorAndNoSignal) {
+  EXPECT_EQ(status_of(start_child([] {
+              const rlimit tight{.rlim_cur = 4096, .rlim_max = 4096};
+              return setrlimit(RLIMIT_FSIZE, &tight) == 0 &&
+                     ::testing::Value([] { Process{}; }, fails_with(Code::storage, "File too large"));
             })),
             0);
 }
