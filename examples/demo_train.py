@@ -22,6 +22,8 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     layers, hidden, batch, longest = (6, 512, 8, 1024) if on_gpu else (2, 128, 2, 512)
+    if not on_gpu:
+        torch.set_num_threads(1)  # On a busy machine, threads that wait for each other would swamp the times.
 
     # So that the losses of two runs can be compared bit for bit.
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
