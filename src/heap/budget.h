@@ -19,6 +19,8 @@ class Budget {
   virtual Bytes room() = 0;
   /// Why `take` would refuse `size`. It completes "Tried to allocate 2 GiB, but ...".
   virtual std::string refusal(Bytes size) = 0;
+  /// Whether the user has set a cap, and so could raise it.
+  virtual bool capped() = 0;
 
   /// The heap lacks `size` and has nothing left to try. Waits a moment for others to give memory back, and says whether
   /// any did.

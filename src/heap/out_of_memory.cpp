@@ -26,11 +26,18 @@ void HeapState::refuse(const Request& request, const std::string& cause) {
 
   if (stats.spilled_bytes.current != 0)
     device += concat(" ", Bytes{stats.spilled_bytes.current}, " has spilled to the host.");
-  if (pages.budget() != nullptr) attempt([&] { device += pages.budget()->neighbours(); });
+  bool capped = false;
+  if (Budget* const budget = pages.budget()) {
+    attempt([&] {
+      device += budget->neighbours();
+      capped = budget->capped();
+    });
+  }
 
   const bool possible = requested <= largest_block;
   std::string remedy = possible ? "Free some tensors or use smaller ones" : "Check how the size was computed";
   if (possible && pages.limit) remedy += concat(", or raise the limit of ", *pages.limit);
+  if (possible && capped) remedy += ", or raise the budget";
   if (possible && pinned >= requested) remedy += ", or delete graphs and memory pools that are no longer needed";
   if (possible && !pages.limit && crowded) remedy += ", or stop other programs on the device";
   if (possible && capabilities.asynchronous && capabilities.host_pages && pages.host_limit == 0_B &&

@@ -52,6 +52,7 @@ class Member : public Budget {
   void give(Bytes size) noexcept override;
   Bytes room() override;
   std::string refusal(Bytes size) override;
+  bool capped() override;
   bool ask_neighbours(Bytes size) override;
   std::string neighbours() override;
   void recall(Bytes size, Bytes idle) override;

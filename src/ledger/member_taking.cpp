@@ -98,6 +98,7 @@ void Member::give(Bytes size) noexcept {
 }
 
 std::string Member::refusal(Bytes size) { return shares().shortage(size); }
+bool Member::capped() { return shares().mine.cap != 0_B; }
 std::string Member::neighbours() { return shares().neighbours(); }
 
 // Asking for idle pages

@@ -21,6 +21,7 @@ class FakeBudget final : public Budget {
   void give(Bytes size) noexcept override { taken -= size; }
   Bytes room() override { return excess(cap, taken + neighbour); }
   std::string refusal(Bytes size) override { return concat("the budget has no room for ", size); }
+  bool capped() override { return true; }
   bool ask_neighbours(Bytes /*size*/) override { return std::exchange(neighbour, 0_B) != 0_B; }
   std::string neighbours() override { return concat(" A neighbour holds ", neighbour, "."); }
   void note_paused(Bytes total) noexcept override { paused = total; }
