@@ -205,7 +205,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SETUPS, help="cpu is a small version; by default a GPU if there is one")
     parser.add_argument("--budget", default=os.environ.get("PAGEWELL_BUDGET"), help="for both sides together")
-    parser.add_argument("--rounds", type=int, default=Setup.rounds)
+    parser.add_argument("--rounds", type=int, default=Setup.rounds, help="turns that each side takes")
     parser.add_argument("--no-pause", action="store_true", help="keep both in memory, with no budget, to compare")
     parser.add_argument("--role", choices=ROLES, help="run one side alone, as in a container of its own")
     parser.add_argument("--socket", help="the path at which the two sides meet")
@@ -228,4 +228,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(130))  # Ctrl-C ends all three processes with no traceback.
     main()
