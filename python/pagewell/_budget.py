@@ -102,10 +102,9 @@ def for_command(budget: str | None) -> dict[str, str]:
     """The variables that make a command's processes share one budget. Refuses now one that surely does not fit."""
     _check_folder()
     text = _from_environment() if budget is None else checked(budget)
-    if text is None or (
-        budget is None and os.environ.get("PAGEWELL_RUN_BUDGET", "").partition(" ")[2] == text.decode()
-    ):
-        return {}  # There is none, or an outer `run` has shared it already.
+    shared = os.fsencode(os.environ.get("PAGEWELL_RUN_BUDGET", "").partition(" ")[2])  # By an outer `run`.
+    if text is None or (budget is None and text == shared):
+        return {}
     budget = text.decode()
     gpus = _visible_gpus()
     if gpus and len(gpus) == 1:

@@ -261,6 +261,16 @@ def test_run_gives_every_process_the_same_state_folder(tmp_path, monkeypatch):
     assert run("state", "--", "printenv", "PAGEWELL_STATE_DIR").stdout == f"{tmp_path / 'state'}\n"
 
 
+def test_a_nested_run_joins_the_outer_budget_unless_it_has_its_own(tmp_path):
+    def shares(*options):
+        script = 'printenv PAGEWELL_RUN_BUDGET; "$0" -m pagewell run "$@" -- printenv PAGEWELL_RUN_BUDGET'
+        done = run(tmp_path, "--budget", "64MiB", "--", "sh", "-c", script, sys.executable, *options)
+        outer, inner = done.stdout.splitlines()
+        return outer == inner
+
+    assert shares() and not shares("--budget", "64MiB")
+
+
 def test_a_commands_processes_share_one_budget(tmp_path):
     # The child loads no PyTorch, to save time.
     child = """
