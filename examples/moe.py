@@ -110,8 +110,8 @@ def train(rank, ranks, steps, store):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2, help="processes that share the experts")
+    parser.add_argument("--steps", type=int, default=10, help="of training")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(train, (args.ranks, args.steps, Path(folder, "store").as_uri()), args.ranks)

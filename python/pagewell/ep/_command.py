@@ -87,10 +87,10 @@ def _run_rank(local_rank: int, ranks: int, meeting: str, cpu: bool, tokens: int,
 
 def main(
     ranks: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Default: one for each GPU, or 2 on the CPU.")
+        int | None, typer.Option(min=1, max=64, metavar="N", help="Default: one for each GPU, or 2 on the CPU.")
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use CPU tensors, as happens anyway with no GPU.")] = False,
-    tokens: Annotated[int, typer.Option(min=1, help="A rank, for the timing.")] = 4096,
+    tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens a rank, for the timing.")] = 4096,
     quick: Annotated[bool, typer.Option("--quick", help="Check a sample of the modes.")] = False,
 ) -> None:
     """Check dispatch and combine against plain PyTorch, and time them. For several nodes, start it with torchrun."""
