@@ -1,4 +1,6 @@
 // The life of a block.
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "base/finally.h"
@@ -7,14 +9,26 @@
 namespace pagewell {
 namespace {
 
-/// A slightly worse fit often spares a page. Looking further than this gains little.
-constexpr std::size_t usual_candidates = 8;
+/// A worse fit may spare a page, but it splits a hole that a later block needs. A pool looks further, since it keeps
+/// every page that it touches.
+constexpr std::size_t usual_candidates = 2;
+constexpr std::size_t pinned_candidates = 8;
 
-/// A lane starts on small pages, since a stream or graph that needs little should not hold a large one.
-Arena& arena_for(Lane& lane, Bytes size) {
-  if (size <= lane.small.page_size / 2) return lane.small;
-  const bool starting = lane.large.unused() && lane.small.backed + size <= lane.large.page_size * 2;
-  return starting && lane.small.source == nullptr ? lane.small : lane.large;
+/// Moving a block's pages between arenas costs by its size, and the hole that it leaves wastes the same at any size.
+constexpr std::uint64_t most_brief_pages = 4;
+
+std::size_t candidates_for(const Arena& arena, Effort effort) {
+  if (effort == Effort::desperate) return std::numeric_limits<std::size_t>::max();
+  return arena.pinned ? pinned_candidates : usual_candidates;
+}
+
+/// For a block that is not small.
+Arena& arena_for(Lane& lane, Bytes size, bool brief) {
+  if (lane.large.source != nullptr) return lane.large;
+  // A lane starts on small pages, since a stream or graph that needs little should not hold a large one.
+  if (lane.large.unused()) return lane.small.backed + size <= lane.large.page_size * 2 ? lane.small : lane.large;
+  // A pool's pages cannot move, so there a second arena would only add to the first.
+  return brief && !lane.large.pinned && size <= lane.large.page_size * most_brief_pages ? lane.brief : lane.large;
 }
 
 }  // namespace
@@ -32,16 +46,20 @@ Address Heap::allocate(const Request& request) {
   const Bytes size = heap.capabilities.block_size(request.size);
   Lane& lane = heap.lane_for(request);
   heap.owned.prepare();
+  const bool small = size <= lane.small.page_size / 2;
+  Arena& arena = small ? lane.small : arena_for(lane, size, heap.lifetimes.next_is_brief(size, heap.owned));
   Span* block = nullptr;
   try {
-    block = heap.place_or_refuse(lane, request, size);
+    block = heap.place_or_refuse(lane, arena, request, size);
   } catch (const Error& error) {
     if (error.code() != Code::wrong_state) throw;
     heap.unannounced_capture = true;
     const Finally forget{[&] { heap.unannounced_capture = false; }};
-    block = heap.place_or_refuse(lane, request, size);
+    block = heap.place_or_refuse(lane, arena, request, size);
   }
-  return heap.hand_out(*block, request.size);
+  const Address address = heap.hand_out(*block, request.size);
+  if (!small) heap.lifetimes.note(*block);
+  return address;
 }
 
 Bytes Heap::free(Address address) noexcept {
@@ -104,9 +122,7 @@ Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
   if (arena.source != nullptr) [[unlikely]] {
     return place_in_source(arena, size, effort);
   }
-  const std::size_t candidates =
-      effort == Effort::desperate ? std::numeric_limits<std::size_t>::max() : usual_candidates;
-  Spot spot = arena.find_spot(size, candidates);
+  Spot spot = arena.find_spot(size, candidates_for(arena, effort));
   if (!spot) [[unlikely]] {
     spot.hole = addresses.add_extent(arena, size).first;
   }
@@ -123,22 +139,23 @@ Span* HeapState::place_at(Arena& arena, const Spot& spot, Bytes size, Effort eff
   return block;
 }
 
-Span* HeapState::place_or_refuse(Lane& lane, const Request& request, Bytes size) {
+Span* HeapState::place_or_refuse(Lane& lane, Arena& first, const Request& request, Bytes size) {
   try {
-    return place(arena_for(lane, size), size, usual_effort());
+    return place(first, size, usual_effort());
   } catch (const Error& error) {
     if (error.code() != Code::out_of_memory) throw;
-    return place_after_refusal(lane, request, size, error.what());
+    return place_after_refusal(lane, first, request, size, error.what());
   }
 }
 
-Span* HeapState::place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause) {
+Span* HeapState::place_after_refusal(Lane& lane, Arena& first, const Request& request, Bytes size, std::string cause) {
   ++stats.retries;
   collect_deferred(true);
-  Arena& first = arena_for(lane, size);
+  // Another arena may have a hole, or room for its size of page, where this one has not.
+  std::array arenas{&lane.large, &lane.brief, &lane.small};
+  std::ranges::stable_partition(arenas, [&](const Arena* arena) { return arena == &first; });
   const auto try_arenas = [&]() -> Span* {
-    // The other page size may fit where this one does not.
-    for (Arena* arena : {&first, &first == &lane.small ? &lane.large : &lane.small}) {
+    for (Arena* arena : arenas) {
       if (arena != &first && (arena->source != nullptr || (!arena->small && arena->unused()))) continue;
       try {
         return place(*arena, size, last_effort());

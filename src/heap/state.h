@@ -9,6 +9,7 @@
 #include "heap/block_table.h"
 #include "heap/deferred_frees.h"
 #include "heap/heap.h"
+#include "heap/lifetimes.h"
 #include "heap/lock.h"
 
 namespace pagewell {
@@ -24,15 +25,17 @@ struct LaneKey {
 };
 
 /// The placement of one stream within one pool. Small blocks are kept apart, so that a few survivors among them cannot
-/// hold large pages.
+/// hold large pages. So are blocks that will soon be freed, so that they leave no holes among the lasting ones.
 struct Lane {
   Lane(const ArenaTraits& traits, const Capabilities& capabilities)
-      : small{traits, capabilities, true}, large{traits, capabilities, false} {}
+      : small{traits, capabilities, true}, large{traits, capabilities, false}, brief{traits, capabilities, false} {}
 
-  std::array<Arena*, 2> arenas() { return {&small, &large}; }
+  std::array<Arena*, 3> arenas() { return {&small, &large, &brief}; }
+  [[nodiscard]] bool unused() const { return small.unused() && large.unused() && brief.unused(); }
 
   Arena small;
   Arena large;
+  Arena brief;  // Of large pages too.
 };
 
 struct Pool {
@@ -74,8 +77,8 @@ struct HeapState {
   Lane& lane_for(const Request& request, bool spills = false);
   Span* place(Arena& arena, Bytes size, Effort effort);
   Span* place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort);
-  Span* place_or_refuse(Lane& lane, const Request& request, Bytes size);
-  Span* place_after_refusal(Lane& lane, const Request& request, Bytes size, std::string cause);
+  Span* place_or_refuse(Lane& lane, Arena& first, const Request& request, Bytes size);
+  Span* place_after_refusal(Lane& lane, Arena& first, const Request& request, Bytes size, std::string cause);
   Address hand_out(Span& block, Bytes requested) noexcept;
   void take_back(Span& block) noexcept;
   void free_after_streams(Span& block) noexcept;
@@ -133,6 +136,7 @@ struct HeapState {
   Addresses addresses;
   Backing backing;
   BlockTable owned;
+  Lifetimes lifetimes;
   DeferredFrees deferred;
   std::map<PoolId, Pool> pools;
   SharerSource transferable{*driver, stats, Memory::transferable};

@@ -40,8 +40,7 @@ void Heap::trim() {
   heap.pages.forget_peaks();
 
   heap.latest_lane = nullptr;
-  std::erase_if(heap.lanes,
-                [](const auto& entry) { return entry.second.small.unused() && entry.second.large.unused(); });
+  std::erase_if(heap.lanes, [](const auto& entry) { return entry.second.unused(); });
   std::erase_if(heap.pools, [&](const auto& entry) {
     bool used = entry.second.references > 0;
     heap.for_each_arena_of(entry.first, [&](const Arena& /*arena*/) { used = true; });

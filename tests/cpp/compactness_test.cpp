@@ -57,6 +57,15 @@ TEST_P(Compactness, StepsOfChangingLength) {
   }
 }
 
+TEST_P(Compactness, TemporariesBetweenLastingBlocks) {
+  for (int layer = 0; layer < 60; ++layer) {
+    const Range scratch = bed.written(60_MiB);
+    bed.written(70_MiB);
+    heap.free(scratch.start);
+    bed.written(41_MiB);  // In the scratch's hole, this would leave 19 MiB that nothing fits.
+  }
+}
+
 TEST_P(Compactness, SmallSurvivorsAmongLargeBlocks) {
   for (int round = 0; round < 8; ++round) {
     std::vector<Address> large;
