@@ -26,6 +26,7 @@ import pagewell
 MIB = 2**20
 HEAD = 64
 PATIENCE = 120  # Seconds. A process that was killed takes a moment to give its memory back.
+LAST_WORDS = 30  # Seconds that one side has to finish, once the other has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,13 +193,18 @@ def supervise(setup: Setup, address: str) -> None:
 
     for role in ROLES:
         start(role)
+    finished = False
     while running:
+        if finished and not wait(running, LAST_WORDS):  # Restarted after the last round, it has nobody to meet.
+            next(iter(running.values())).kill()
         process = running.pop(wait(running)[0])
         process.join()
-        if process.exitcode in (-signal.SIGKILL, -signal.SIGTERM):
-            start(process.name)
-        elif process.exitcode != 0:
+        if process.exitcode == 0:
+            finished = True
+        elif process.exitcode not in (-signal.SIGKILL, -signal.SIGTERM):
             sys.exit(f"the {process.name} failed with status {process.exitcode}")
+        elif not finished:
+            start(process.name)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import re
 import signal
@@ -115,6 +116,21 @@ def with_deaths(device):
     colocate.learn = deadly(colocate.learn, "trainer")
     colocate.Sampler.sample = deadly(colocate.Sampler.sample, "server")
     colocate.main(["--device", device])
+
+
+def killed_at_the_end(device):
+    def serve_and_die(setup, address):
+        colocate.serve(setup, address)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    colocate.ROLES["server"] = serve_and_die
+    colocate.LAST_WORDS = 1
+    colocate.main(["--device", device, "--rounds", "1"])
+    return multiprocessing.active_children()
+
+
+def check_killed_at_the_end(outcome, expected, device):
+    assert results(outcome) == expected[:1] and outcome.value == []
 
 
 def on_a_file(device):

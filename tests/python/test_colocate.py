@@ -38,5 +38,9 @@ def test_either_side_may_be_killed_at_work_or_paused_and_rejoins(passes):
     passes("with_deaths")
 
 
+def test_the_run_ends_though_a_side_is_killed_after_the_last_round(passes):
+    passes("killed_at_the_end")
+
+
 def test_a_file_named_as_the_socket_is_left_alone(passes):
     passes("on_a_file")
