@@ -8,36 +8,9 @@
 #include "base/units.h"
 #include "driver/drivers.h"
 #include "heap/heap.h"
+#include "replay/script.h"
 
 namespace pagewell::replay {
-
-// Python writes arrays of the next two, so each is a row of 64-bit integers.
-
-struct Block {
-  Bytes size{};
-  Stream stream{};
-  std::uint64_t pool = 0;  // Zero is the general heap.
-};
-
-struct Step {
-  enum class Kind : std::uint64_t {  // NOLINT(performance-enum-size)
-    allocate,                        // The value is an index into the blocks. The block's pool is made if need be.
-    free,                            // Likewise.
-    reserve,                         // The recorded reserve changes by the value.
-    release_pool,                    // The value is the pool.
-    mark,                            // Keeps the state for `marks`.
-  };
-
-  Kind kind{};
-  std::int64_t value = 0;
-};
-
-struct Script {
-  std::vector<Block> blocks;
-  std::vector<Step> steps;
-  std::size_t prologue = 0;  // This many steps make the state before the first event. Samples count from there.
-  Bytes reserved{};          // As recorded, before the first step.
-};
 
 struct Sample {
   std::uint64_t step = 0;

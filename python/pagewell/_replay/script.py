@@ -1,23 +1,20 @@
-"""Turns one device's recording into the arrays that src/replay/player.h plays.
+"""Turns one device's recording into a script for the player. src/replay/script.h pairs the allocations with frees.
 
-A snapshot holds the state at the end and the newest events. A block is older than those events if it is freed in them,
-or live at the end, with no allocation before. The reserve at the start is the final one less every change.
+The reserve at the start is the final one less every change.
 """
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pagewell._core import replay
 from pagewell._replay import Progress, ReplayError
-from pagewell._replay.snapshot import GENERAL, HANDLES, MAX_SIZE, SIZES, Malformed, PoolId, Recording, integer, pool_id
+from pagewell._replay.snapshot import GENERAL, HANDLES, SIZES, Malformed, PoolId, Recording, integer, pool_id
 
-MAX_STREAMS = 1024
 MAX_POOLS = 4096
 
-ALLOCATE, FREE, RESERVE, RELEASE_POOL, MARK = range(5)  # replay::Step::Kind
 _BATCH = 1 << 15
+_WORD = 1 << 64
 
 
 class Failure(NamedTuple):
@@ -27,44 +24,34 @@ class Failure(NamedTuple):
     device_free: int
 
 
-@dataclass
-class Script:
-    # Rows of 64-bit integers, laid out as replay::Block and replay::Step.
-    blocks: "array[int]" = field(default_factory=lambda: array("q"))
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    older_blocks: int = 0  # The first steps allocate them.
-    older_bytes: int = 0
-    reserved: int = 0  # Before the first step.
-    streams: int = 0
-    pools: int = 0
-    failures: list[Failure] = field(default_factory=list)  # One for each MARK step.
-    warnings: list[str] = field(default_factory=list)
+class Script(NamedTuple):
+    steps: replay.ScriptWriter
+    tally: replay.Tally
+    pools: int
+    failures: list[Failure]  # One for each of the player's marks.
+    warnings: list[str]
 
 
 def write_script(device: int, recording: Recording, progress: Progress) -> Script:
     writer = _Writer(recording)
-    events = recording.events
+    count = len(recording.events)
     try:
-        for start in range(0, len(events), _BATCH):
-            progress("Checking", start / len(events))
-            writer.add_events(start, events[start : start + _BATCH])
+        for start in range(0, count, _BATCH):
+            progress("Checking", start / count)
+            writer.add_events(start, min(start + _BATCH, count))
         return writer.finish()
     except Malformed as error:
         raise ReplayError(
             f"device {device}: event {writer.index:,} {error}. The snapshot is damaged: dump it again."
         ) from None
+    except ValueError as error:
+        raise ReplayError(f"device {device}: {error}") from None
 
 
-class _Numbering(dict[Any, int]):
-    """Numbers its keys from zero as they come."""
-
-    def __init__(self, what: str, limit: int) -> None:
-        self._what = what
-        self._limit = limit
-
-    def __missing__(self, key: Any) -> int:
-        if len(self) == self._limit:
-            raise ReplayError(f"a device has more {self._what} than the limit of {self._limit:,}. Record fewer steps.")
+class _PoolNumbers(dict[PoolId, int]):
+    def __missing__(self, key: PoolId) -> int:
+        if len(self) == MAX_POOLS:
+            raise ValueError(f"it has more memory pools than the limit of {MAX_POOLS:,}. Record fewer steps.")
         self[key] = number = len(self)
         return number
 
@@ -73,124 +60,81 @@ class _Writer:
     def __init__(self, recording: Recording) -> None:
         self.index = 0  # Of the event in hand.
         self._recording = recording
-        self._script = Script()
-        self._streams = _Numbering("streams", MAX_STREAMS)
-        self._pools = _Numbering("memory pools", MAX_POOLS)
-        self._pools[GENERAL] = 0
+        self._steps = replay.ScriptWriter()
+        self._failures: list[Failure] = []
+        self._pools = _PoolNumbers({GENERAL: 0})
         self._lasting_pools = {GENERAL, *(segment.pool for segment in recording.pool_segments)}
         self._pool_at = _pool_finder(recording)
         self._free = _freeing_action(recording)
-        self._at: dict[int, int | None] = {}  # The live block at each address seen so far.
-        self._older: dict[int, int] = {}  # By address.
         self._workspaces: set[int] = set()
         self._reserved = self._least_reserved = 0  # Relative to the start.
-        self._allocations = self._frees = self._lost_allocations = self._lost_frees = 0
 
-    def add_events(self, start: int, events: list[Any]) -> None:
-        """The loop that sets the command's speed, so the usual cases are written out in it."""
-        at, free, streams, steps, blocks = self._at, self._free, self._streams, self._script.steps, self._script.blocks
-        for index, event in enumerate(events, start):
-            self.index = index
-            action = event.get("action") if type(event) is dict else None
-            if action == "alloc" or action == free:
-                address, size, stream = event.get("addr"), event.get("size"), event.get("stream", 0)
-                if not (
-                    type(address) is type(size) is type(stream) is int
-                    and 0 <= size <= MAX_SIZE
-                    and 0 <= address | stream < 1 << 64
-                ):
-                    address, size = integer(event, "addr", HANDLES), integer(event, "size", SIZES)
-                    stream = integer(event, "stream", HANDLES, default=0)
-                block = at.get(address)
-                if action == "alloc":
-                    if block is not None:
-                        self._lost_frees += 1
-                        steps.fromlist([FREE, block])
-                    at[address] = block = len(blocks) // 3
-                    pool = self._pool(event, address) if self._pool_at or "pool_id" in event else 0
-                    blocks.fromlist([size, streams[stream], pool])
-                    steps.fromlist([ALLOCATE, block])
-                    self._allocations += 1
-                    continue
-                self._frees += 1
-                if block is None:
-                    if address in at:
-                        self._lost_allocations += 1
-                        continue
-                    block = self._older[address] = self._add_block(size, stream, self._pool(event, address))
-                at[address] = None
-                steps.fromlist([FREE, block])
-            elif action != "free_requested":
-                self._add_rare_event(action, event)
+    def add_events(self, start: int, end: int) -> None:
+        events, pooled = self._recording.events, self._pool_at is not None
+        while (rare := self._steps.add_events(events, start, end, self._free, pooled, self._pool)) < end:
+            self.index, start = rare, rare + 1
+            self._add_rare_event(events[rare])
 
-    def _add_rare_event(self, action: object, event: Any) -> None:
-        script = self._script
+    def _add_rare_event(self, event: Any) -> None:
+        action = event.get("action") if isinstance(event, dict) else None
         if not isinstance(action, str):
             raise Malformed("is not a dict with an 'action'")
-        if action in ("segment_alloc", "segment_map"):
+        if action in ("alloc", self._free):  # It comes here only to be told what is wrong with it.
+            integer(event, "addr", HANDLES)
+            integer(event, "size", SIZES)
+            integer(event, "stream", HANDLES, default=0)
+        elif action in ("segment_alloc", "segment_map"):
             self._reserve(integer(event, "size", SIZES))
         elif action in ("segment_free", "segment_unmap"):
             self._reserve(-integer(event, "size", SIZES))
             # PyTorch returns a private pool's segments only after its last user has gone.
             if (pool := pool_id(event, "pool_id")) not in self._lasting_pools:
-                script.steps.fromlist([RELEASE_POOL, self._pools[pool]])
+                self._steps.release_pool(self._pools[pool])
         elif action == "oom":  # What failed may well be absurd.
-            script.failures.append(Failure(integer(event, "size", HANDLES), integer(event, "device_free", HANDLES, 0)))
-            script.steps.fromlist([MARK, 0])
+            self._failures.append(Failure(integer(event, "size", HANDLES), integer(event, "device_free", HANDLES, 0)))
+            self._steps.mark()
         elif action == "workspace_snapshot":  # torch_npu: allocated in the trace, yet inactive in the segments.
             self._workspaces.add(integer(event, "addr", HANDLES))
 
     def _reserve(self, change: int) -> None:
         self._reserved += change
         self._least_reserved = min(self._least_reserved, self._reserved)
-        self._script.steps.fromlist([RESERVE, change])
+        self._steps.reserve(change)
 
-    def _pool(self, event: dict[str, Any], address: int) -> int:
+    def _pool(self, index: int) -> int:
+        self.index, event = index, self._recording.events[index]
         if "pool_id" in event or not self._pool_at:
             return self._pools[pool_id(event, "pool_id")]
-        return self._pools[self._pool_at(address, self.index)]
-
-    def _add_block(self, size: int, stream: int, pool: int) -> int:
-        self._script.blocks.fromlist([size, self._streams[stream], pool])
-        return len(self._script.blocks) // 3 - 1
+        return self._pools[self._pool_at(event["addr"], index)]
 
     def finish(self) -> Script:
-        script, final = self._script, self._recording.blocks
-        for address, last in final.items():
-            if self._at.get(address) is None:
-                block = self._add_block(last.size, last.stream, self._pools[last.pool])
-                if address not in self._at:
-                    self._older[address] = block
-                else:
-                    self._lost_allocations += 1
-                    script.steps.fromlist([ALLOCATE, block])
-        left = (address for address, block in self._at.items() if block is not None)
-        self._lost_frees += sum(address not in final and address not in self._workspaces for address in left)
-        self._judge_gaps()
+        for address, last in self._recording.blocks.items():
+            self._steps.keep(address % _WORD, last.size, last.stream % _WORD, self._pools[last.pool])
+        for address in self._workspaces:
+            self._steps.excuse(address % _WORD)
+        reserved = self._recording.reserved - self._reserved
+        # The player refuses anything near the largest word.
+        tally = self._steps.finish(min(max(reserved, -self._least_reserved), _WORD - 1))
+        warnings = _judge_gaps(tally)
+        if reserved + self._least_reserved < 0:
+            warnings.append("Segment events are missing (skip_actions?), so the recorded peak may be too high.")
+        return Script(self._steps, tally, len(self._pools) - 1, self._failures, warnings)
 
-        older = [block for _, block in sorted(self._older.items())]
-        script.steps[:0] = array("q", [word for block in older for word in (ALLOCATE, block)])
-        script.older_blocks = len(older)
-        script.older_bytes = sum(script.blocks[3 * block] for block in older)
-        script.reserved = self._recording.reserved - self._reserved
-        if script.reserved + self._least_reserved < 0:
-            script.reserved = -self._least_reserved
-            script.warnings.append("Segment events are missing (skip_actions?), so the recorded peak may be too high.")
-        script.streams, script.pools = len(self._streams), len(self._pools) - 1
-        return script
 
-    def _judge_gaps(self) -> None:
-        for lost, seen, what, remedy in (
-            (self._lost_frees, self._frees, "frees", "'free_completed'"),
-            (self._lost_allocations, self._allocations, "allocations", "'alloc'"),
-        ):
-            if lost and not seen:
-                raise ReplayError(
-                    f"the trace leaves out all {what}, so no block's lifetime is known. "
-                    f"Record it again without {remedy} in skip_actions."
-                )
-            if lost:
-                self._script.warnings.append(f"The trace lacks {lost:,} of its {what}, so the figures are estimates.")
+def _judge_gaps(tally: replay.Tally) -> list[str]:
+    warnings = []
+    for lost, seen, what, remedy in (
+        (tally.lost_frees, tally.frees, "frees", "'free_completed'"),
+        (tally.lost_allocations, tally.allocations, "allocations", "'alloc'"),
+    ):
+        if lost and not seen:
+            raise ReplayError(
+                f"the trace leaves out all {what}, so no block's lifetime is known. "
+                f"Record it again without {remedy} in skip_actions."
+            )
+        if lost:
+            warnings.append(f"The trace lacks {lost:,} of its {what}, so the figures are estimates.")
+    return warnings
 
 
 def _freeing_action(recording: Recording) -> str:

@@ -95,9 +95,7 @@ def _write_scripts(path: Path, device: int | None, progress: Progress) -> list[t
 
 def _play(device: int, events: int, script: Script, progress: Progress, budget: int | None, ascend: bool) -> Outcome:
     try:
-        player = replay.Player(
-            script.blocks.tobytes(), script.steps.tobytes(), script.older_blocks, script.reserved, _CURVE_POINTS, ascend
-        )
+        player = replay.Player(script.steps, _CURVE_POINTS, ascend)
         if budget is not None:
             player.spill_past(budget)
         while (done := player.advance()) < 1:
@@ -122,9 +120,9 @@ def _play(device: int, events: int, script: Script, progress: Progress, budget: 
         budget_bytes=budget,
         peak_spilled_bytes=player.peak_spilled(),
         driver_calls=player.driver_calls(),
-        older_blocks=script.older_blocks,
-        older_bytes=script.older_bytes,
-        streams=script.streams,
+        older_blocks=script.tally.older_blocks,
+        older_bytes=script.tally.older_bytes,
+        streams=script.tally.streams,
         private_pools=script.pools,
         failures=[(failure, Sample(*row)) for failure, row in zip(script.failures, player.marks(), strict=True)],
         warnings=script.warnings,
