@@ -20,7 +20,9 @@ class HostStock {
   /// `stats` are the heap's, and `budget` is zero if it has none.
   void review(const Stats& stats, Bytes budget, Time now) {
     if (expiry_) {
-      if (now >= *expiry_ && stats.spilled_bytes.peak == 0 && stats.host_held_bytes != 0_B) heap_->release_host_pages();
+      if (now < *expiry_) return;
+      wanted_ = 0_B;  // It may still be growing, if its thread was held up.
+      if (stats.spilled_bytes.peak == 0 && stats.host_held_bytes != 0_B) heap_->release_host_pages();
       return;
     }
     const bool slow_to_make = !heap_->driver().capabilities().overcommits;

@@ -200,6 +200,14 @@ TEST_F(Stock, BeginsAtHalfTheBudgetAndGoesBackForGoodIfNothingSpills) {
   EXPECT_EQ(after(162), 0_B);
 }
 
+TEST_F(Stock, StopsGrowingThoughItsMinutePassedBeforeItWasFull) {
+  bed.heap->set_spill_limit(budget);
+  bed.written(page * 7);
+  stock.review(bed.heap->stats(), budget, {});
+  EXPECT_EQ(bed.device.usage().host_bytes, page);
+  EXPECT_EQ(after(61), 0_B);
+}
+
 TEST_F(Stock, WaitsForSpillingToBeOnHeedsItsLimitAndStaysOnceItIsUsed) {
   bed.written(budget);
   EXPECT_EQ(after(0), 0_B);
