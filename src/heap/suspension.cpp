@@ -79,6 +79,9 @@ void unspill_arena(HeapState& heap, Arena& arena, Address buffer) {
     copier.copy_to_host(buffer, page);
     copier.finish();
   };
+  // Taken now, since a stranded slot's contents must not be lost for want of somewhere to keep them.
+  auto refuge = decltype(heap.stranded){{SlotId{}, {}}}.extract(SlotId{});
+  refuge.mapped().reserve(raw(arena.page_size));
   // The history has no way to say that a page changed under a block, so the blocks leave it for the moment.
   arena.paused = true;
   hide_blocks(heap, arena);
@@ -93,8 +96,11 @@ void unspill_arena(HeapState& heap, Arena& arena, Address buffer) {
       try {
         if (!heap.backing.unspill(extent, slot, save, copy_from(heap, buffer))) return;
       } catch (...) {
+        if (!extent.slots[slot].paused) throw;
         const std::span contents{static_cast<const std::byte*>(to_pointer(buffer)), raw(arena.page_size)};
-        if (extent.slots[slot].paused) heap.stranded[slot_id(extent, slot)].assign(contents.begin(), contents.end());
+        refuge.key() = slot_id(extent, slot);
+        refuge.mapped().assign(contents.begin(), contents.end());
+        heap.stranded.insert(std::move(refuge));
         throw;
       }
     }
