@@ -23,7 +23,9 @@ Extent& Addresses::add_extent(Arena& arena, Bytes size) {
   // Holes cost only addresses, so twice the device's memory leaves best fit all the room it wants.
   const Bytes generous = std::min(device_total_, largest_generous_extent / 2) * 2;
   const Bytes modest = std::min(generous, capabilities_.small_page * modest_extent_pages);
-  Bytes wanted = std::min(arena.small || !plentiful() ? modest : generous, capabilities_.largest_reservation);
+  // Few brief blocks are live at once, but their extent soon has all 16 views.
+  const Bytes ample = arena.brief ? std::max(modest, generous / 16) : generous;
+  Bytes wanted = std::min(arena.small || !plentiful() ? modest : ample, capabilities_.largest_reservation);
   for (;; wanted = wanted / 8) {
     const Bytes length = std::max(least, round_up(wanted, unit));
     try {

@@ -37,10 +37,13 @@ struct ArenaTraits {
 
 class Arena : public ArenaTraits {
  public:
-  Arena(const ArenaTraits& traits, const Capabilities& capabilities, bool for_small_blocks)
+  enum class Kind : std::uint8_t { small, large, brief };
+
+  Arena(const ArenaTraits& traits, const Capabilities& capabilities, Kind kind)
       : ArenaTraits{traits},
-        page_size{for_small_blocks ? capabilities.small_page : capabilities.large_page},
-        small{for_small_blocks},
+        page_size{kind == Kind::small ? capabilities.small_page : capabilities.large_page},
+        small{kind == Kind::small},
+        brief{kind == Kind::brief},
         holes_{capabilities.alignment} {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -65,6 +68,7 @@ class Arena : public ArenaTraits {
 
   const Bytes page_size;
   const bool small;
+  const bool brief;
   bool paused = false;
   Bytes live{};
   Bytes awaited{};  // The pages that its paused slots need.

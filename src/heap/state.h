@@ -28,7 +28,9 @@ struct LaneKey {
 /// hold large pages. So are blocks that will soon be freed, so that they leave no holes among the lasting ones.
 struct Lane {
   Lane(const ArenaTraits& traits, const Capabilities& capabilities)
-      : small{traits, capabilities, true}, large{traits, capabilities, false}, brief{traits, capabilities, false} {}
+      : small{traits, capabilities, Arena::Kind::small},
+        large{traits, capabilities, Arena::Kind::large},
+        brief{traits, capabilities, Arena::Kind::brief} {}
 
   std::array<Arena*, 3> arenas() { return {&small, &large, &brief}; }
   [[nodiscard]] bool unused() const { return small.unused() && large.unused() && brief.unused(); }

@@ -64,6 +64,8 @@ TEST_P(Compactness, TemporariesBetweenLastingBlocks) {
     heap.free(scratch.start);
     bed.written(41_MiB);  // In the scratch's hole, this would leave 19 MiB that nothing fits.
   }
+  // Twice the device for the lasting blocks, and no more for all the views that the scratch takes.
+  EXPECT_LE(bed.device.usage().address_bytes, 160_GiB * 2 + 2_GiB);
 }
 
 TEST_P(Compactness, SmallSurvivorsAmongLargeBlocks) {

@@ -327,6 +327,7 @@ FakeDevice::Usage FakeDevice::usage() const {
               .events = events_.size(),
               .pins = pins_.size(),
               .queued_copies = copies_.size()};
+  for (const auto& [start, size] : reservations_) usage.address_bytes += size;
   for (const auto& [handle, page] : pages_) {
     if (page.on_host) {
       usage.host_bytes += page.physical.size;

@@ -51,6 +51,7 @@ class FakeDevice {
     Bytes host_bytes{};      // Pages in host memory, which nothing else here counts.
     Bytes mapped_host_bytes{};
     Bytes source_bytes{};
+    Bytes address_bytes{};
     std::size_t pieces = 0;  // Pages, and segments from sources.
     std::size_t mappings = 0;
     std::size_t reservations = 0;
