@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <cstdlib>
 #include <iomanip>
 #include <mutex>
 #include <vector>
 
 #include "base/error.h"
 #include "base/host_memory.h"
+#include "base/threads.h"
 #include "driver/cuda_api.h"
 #include "driver/cuda_copier.h"
 #include "driver/cuda_sharer.h"
@@ -72,6 +74,7 @@ class CudaDriver final : public Driver {
       throw Error{Code::unavailable, name(), " has no virtual memory management. Run it without pagewell."};
     }
     check(cu.cuDevicePrimaryCtxRetain(&context_, device), "create the device's context");
+    (void)std::atexit(stop_threads);  // Newest first: it precedes any handler that came with the context.
 
     uuid_ = uuid_of(device);
     // Drivers before CUDA 12.2 know neither this attribute nor host pages.
