@@ -97,9 +97,15 @@ def test_an_unknown_name_starts_nothing_and_lists_the_known(run, tmp_path, names
     assert not (tmp_path / "report.json").exists()
 
 
-@pytest.mark.parametrize("options", [["--budget", "20 GiB"], ["--budget=20 GiB"]])
+@pytest.mark.parametrize("options", [["--budget", "20 GiB"], ["--budget=20 GiB"], ["--budget", "20", "GiB"]])
 def test_the_budget_reaches_the_command(run, options):
     assert run(*options, program="import os\nprint(os.environ['PAGEWELL_BUDGET'])").stdout == "20 GiB\n"
+
+
+@pytest.mark.parametrize("options", [["--"], [], ["--spill"], ["--budget", "64", "mb"], ["--budget", "1", "%", "--"]])
+def test_the_commands_own_budget_arrives_as_typed(options):
+    command = [*RUN, *options, "printf", "%s,", "--budget", "20", "gb"]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=600).stdout == "--budget,20,gb,"
 
 
 def test_the_plain_forms_of_the_options_do_not_load_typer():
