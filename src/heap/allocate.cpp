@@ -153,7 +153,8 @@ Span* HeapState::place_after_refusal(Lane& lane, Arena& first, const Request& re
   collect_deferred(true);
   // Another arena may have a hole, or room for its size of page, where this one has not.
   std::array arenas{&lane.large, &lane.brief, &lane.small};
-  std::ranges::stable_partition(arenas, [&](const Arena* arena) { return arena == &first; });
+  auto* const chosen = std::ranges::find(arenas, &first);
+  std::rotate(arenas.begin(), chosen, chosen + 1);
   const auto try_arenas = [&]() -> Span* {
     for (Arena* arena : arenas) {
       if (arena != &first && (arena->source != nullptr || (!arena->small && arena->unused()))) continue;
