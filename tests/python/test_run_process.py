@@ -66,7 +66,7 @@ def test_exit_status_passes_through(status):
 def test_death_by_signal_passes_through(name, tmp_path):
     result = run("--", "sh", "-c", f"kill -{name} $$", cwd=tmp_path)
     assert result.returncode == -signal.Signals[f"SIG{name}"]
-    assert "never imported PyTorch" in result.stderr
+    assert result.stderr.endswith("pagewell: the command ended before the heap was installed\n")
 
 
 @pytest.mark.parametrize("form", [["--"], [], ["--report", "r.json", "--"], ["--report=r.json"]])
