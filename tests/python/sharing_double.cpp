@@ -13,6 +13,7 @@
 #include <mutex>
 #include <string>
 
+#include "base/threads.h"
 #include "base/units.h"
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -124,6 +125,9 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  // A context may bring an exit handler, after which no thread can use it.
+  static const int refused = std::atexit([] { pagewell::unless_exiting(std::abort); });
+  if (refused != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   return give(context, static_cast<CUcontext>(pointer(device + 1)));
 }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current); }

@@ -1,6 +1,7 @@
 """The CUDA side of sharing and the transfer allocators, on the doubles: real processes and memory, but no kernel."""
 
 import ctypes
+import multiprocessing
 import os
 import pickle
 import signal
@@ -15,7 +16,7 @@ import pytest
 from actors import Actor
 from isolation import isolated
 from test_layer_cuda import MIB, block, start_parent
-from watching import descriptors, despite_stalls, eventually
+from watching import PATIENCE, descriptors, despite_stalls, eventually
 
 import pagewell
 from pagewell import allocator
@@ -98,6 +99,19 @@ def test_attaching_exports_each_page_once_and_finds_the_device_by_its_uuid(memor
     sender, reader = Actor(send, "cuda"), Actor(receive, "cuda")
     for actor in (sender, reader, sender, Actor(without_the_gpu), sender, reader, sender):
         actor()
+
+
+@on_doubles
+def test_background_threads_stop_before_the_context_shuts_down():
+    def publish_and_exit():
+        pagewell.install("cuda")
+        pagewell.publish("policy", {"x": marked(1, 1)})
+        ctypes.CDLL(None).exit(7)
+
+    process = multiprocessing.Process(target=publish_and_exit)
+    process.start()
+    process.join(PATIENCE)
+    assert process.exitcode == 7
 
 
 @on_doubles
