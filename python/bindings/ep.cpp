@@ -161,6 +161,7 @@ void bind_exchange(nb::module_& module) {
            Unlocked{})
       .def_prop_ro("tag", [](const Exchange& self) { return self.window()->tag(); })
       .def_prop_ro("failed", &Exchange::failed)
+      .def_prop_ro("exposed", &Exchange::exposed)
       .def("check", &Exchange::check)
       .def("memory", [](const Exchange& self) { return view(self, self.memory()); })
       .def("masks", [](const Exchange& self) { return view(self, self.masks()); })

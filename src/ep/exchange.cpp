@@ -143,6 +143,7 @@ void Exchange::fill(Call& call) const {
 }
 
 void Exchange::enter(Call& call, const Queue& queue) {
+  announced_ = false;
   if (peers_.empty()) throw Error{Code::wrong_state, "the buffer is paused. Call resume() on every rank."};
   check();
   fill(call);
@@ -171,7 +172,8 @@ void Exchange::admit(const Call& call, const Queue& queue) {
   if (settings_.masks_late) runner_.run(Step::admit, call, queue);
 }
 
-void Exchange::announce(Call& call, const char* rows) const {
+void Exchange::announce(Call& call, const char* rows) {
+  announced_ = true;
   const Address address = to_address(rows);
   call.direct = settings_.anywhere || window_->range().contains(address) ? 1 : 0;
   call.place = static_cast<Offset>(raw(address - window_->range().start));
@@ -300,6 +302,10 @@ void Exchange::run_alone(Step step, Call call, const Queue& queue) {
 
 bool Exchange::failed() const {
   return stuck_ || std::atomic_ref{runner_.report().faulted}.load(std::memory_order_acquire) != 0;
+}
+
+bool Exchange::exposed() const {
+  return settings_.anywhere && announced_ && (failed() || (rendezvous_ && rendezvous_->ahead()));
 }
 
 void Exchange::check() const {

@@ -92,13 +92,16 @@ class Exchange {
 
   [[nodiscard]] bool failed() const;
   void check() const;
+  /// Whether a peer that was given up may yet use the last call's output or input, which lies outside the window. The
+  /// caller must then keep it until every peer has disconnected.
+  [[nodiscard]] bool exposed() const;
 
  private:
   [[nodiscard]] std::size_t peers() const { return static_cast<std::size_t>(settings_.peers); }
   void fill(Call& call) const;
   void admit(const Call& call, const Queue& queue);
   void enter(Call& call, const Queue& queue);
-  void announce(Call& call, const char* rows) const;
+  void announce(Call& call, const char* rows);
   void publish(std::span<char* const> windows);
   void send_counts(Call& call, const Queue& queue);
   void signal(const Call& call, const Queue& queue);
@@ -115,7 +118,8 @@ class Exchange {
   std::vector<std::shared_ptr<const void>> peers_;  // They keep the peers' windows mapped. Empty while disconnected.
   std::optional<Rendezvous> rendezvous_;
   std::optional<Stream> last_stream_;
-  bool stuck_ = false;  // The host gave up waiting for the device.
+  bool announced_ = false;  // The last call told its peers where its rows are.
+  bool stuck_ = false;      // The host gave up waiting for the device.
 };
 
 }  // namespace pagewell::ep

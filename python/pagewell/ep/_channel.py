@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from pagewell.ep._checks import require
 from pagewell.ep._environment import toolchain
 from pagewell.ep._group import Members
 from pagewell.ep._rail import Rail
+from pagewell.ep._streams import Work
 
 
 class Channel:
@@ -30,6 +33,7 @@ class Channel:
         self.kind = members.group, members.rank, members.size, device, legacy  # A handle serves all such buffers.
         self.members, self.device, self.legacy = members, device, legacy
         self._spare = spare
+        self._exposed: list[Tensor | None] = []  # Ranks that are threads share one list, which lasts as long as any.
         self.paused = False
         self._alone = members.in_process or members.peers == 1
         self._lends = direct > 0 and not self._alone
@@ -87,6 +91,7 @@ class Channel:
         exchange, self._exchange = self._exchange, None
         if exchange is not None:
             exchange.close()
+        self._exposed = []
 
     def pause(self) -> None:
         if self.paused:
@@ -94,6 +99,7 @@ class Channel:
         self.paused = True
         try:
             self.members.together(self.exchange.disconnect)
+            self._exposed.clear()
             self.members.together(self.exchange.pause)
         except Exception:
             self.resume()
@@ -108,7 +114,9 @@ class Channel:
     def _connect(self) -> None:
         members, exchange = self.members, self.exchange
         if self._alone:
-            peers = members.gather(exchange) if members.in_process else [exchange]
+            peers = [exchange]
+            if members.in_process:
+                peers, self._exposed = members.gather(exchange), members.gather(self._exposed)[0]
             members.together(lambda: exchange.connect_in_process(peers))
         else:
             first = members.node * members.peers
@@ -119,6 +127,14 @@ class Channel:
         self.exchange.check()
         if self.rail is not None:
             self.rail.check()
+
+    def run(self, step: Callable[[native.Call, native.Queue], None], call: native.Call, work: Work) -> None:
+        """Runs the exchange's dispatch or combine, and keeps the tensors that a stalled peer may still reach."""
+        try:
+            step(call, work.queue)
+        finally:
+            if self.exchange.exposed:
+                self._exposed.extend(work.tensors)
 
     def barrier(self, queue: native.Queue) -> None:
         self.ready().barrier(queue)

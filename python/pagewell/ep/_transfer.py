@@ -131,7 +131,7 @@ def dispatch(
     if with_ids:
         call.out_ids = got.ids = torch.empty(rows, routing.topk, dtype=routing.id_dtype, device=channel.device)
     work.tensors += x, got.scales, got.weights, got.ids
-    channel.exchange.dispatch(call, work.queue)
+    channel.run(channel.exchange.dispatch, call, work)
     return got
 
 
@@ -156,7 +156,7 @@ def combine(
 
     out = x.new_empty(*size)
     conclude = load_returns(channel, call, work, routing, x, out, out_weights, biases)
-    channel.exchange.combine(call, work.queue)
+    channel.run(channel.exchange.combine, call, work)
     if conclude is not None:
         conclude()
     return out, out_weights
