@@ -103,12 +103,12 @@ def test_attaching_exports_each_page_once_and_finds_the_device_by_its_uuid(memor
 
 @on_doubles
 def test_background_threads_stop_before_the_context_shuts_down():
-    def publish_and_exit():
+    def allocate_and_exit():
         pagewell.install("cuda")
-        pagewell.publish("policy", {"x": marked(1, 1)})
+        marked(1, 1)
         ctypes.CDLL(None).exit(7)
 
-    process = multiprocessing.Process(target=publish_and_exit)
+    process = multiprocessing.Process(target=allocate_and_exit)
     process.start()
     process.join(PATIENCE)
     assert process.exitcode == 7
