@@ -120,6 +120,7 @@ void Exchange::publish(std::span<char* const> windows) {
                 reinterpret_cast<const char*>(&control) + kept, {});
   window_->drain();
   runner_.report() = {};
+  runner_.report().concluded = static_cast<unsigned>(tickets_);
   last_stream_.reset();
   stuck_ = false;
 }
@@ -143,7 +144,6 @@ void Exchange::fill(Call& call) const {
 }
 
 void Exchange::enter(Call& call, const Queue& queue) {
-  announced_ = false;
   if (peers_.empty()) throw Error{Code::wrong_state, "the buffer is paused. Call resume() on every rank."};
   check();
   fill(call);
@@ -172,8 +172,9 @@ void Exchange::admit(const Call& call, const Queue& queue) {
   if (settings_.masks_late) runner_.run(Step::admit, call, queue);
 }
 
-void Exchange::announce(Call& call, const char* rows) {
-  announced_ = true;
+void Exchange::announce(Call& call, const char* rows, const Queue& queue) {
+  // In a graph, each wait comes after the peers' signals, so no peer is ever given up.
+  if (settings_.anywhere && peers() > 1 && !runner_.capturing(queue.stream)) call.ticket = ++tickets_;
   const Address address = to_address(rows);
   call.direct = settings_.anywhere || window_->range().contains(address) ? 1 : 0;
   call.place = static_cast<Offset>(raw(address - window_->range().start));
@@ -184,14 +185,14 @@ void Exchange::signal(const Call& call, const Queue& queue) {
   if (rendezvous_) rendezvous_->signalled(queue.stream);
 }
 
-void Exchange::wait(const Call& call, const Queue& queue) {
+void Exchange::wait(const Call& call, const Queue& queue, Step step) {
   if (rendezvous_) rendezvous_->await(queue.stream, settings_.timeout);
-  runner_.run(Step::wait, call, queue);
+  runner_.run(step, call, queue);
 }
 
-void Exchange::meet(const Call& call, const Queue& queue) {
+void Exchange::meet(const Call& call, const Queue& queue, Step step) {
   signal(call, queue);
-  wait(call, queue);
+  wait(call, queue, step);
 }
 
 void Exchange::send_counts(Call& call, const Queue& queue) {
@@ -230,14 +231,14 @@ void Exchange::await_counts(const Queue& queue) {
 void Exchange::dispatch(Call call, const Queue& queue) {
   enter(call, queue);
   const int end = plan_rounds(call, bytes_a_token(call));
-  announce(call, call.out);
+  announce(call, call.out, queue);
   if (call.shape.verb == Verb::dispatch) send_counts(call, queue);
   for (call.first = 0; call.first < end; call.first += call.chunk) {
     meet(call, queue);
     if (call.routing != 0) runner_.run(Step::plan, call, queue);
     call.routing = 0;
     runner_.run(Step::send, call, queue);
-    meet(call, queue);
+    meet(call, queue, end - call.first > call.chunk ? Step::wait : Step::conclude);
     runner_.run(Step::receive, call, queue);
   }
   if (runner_.launcher() == nullptr) settle(queue);
@@ -246,14 +247,14 @@ void Exchange::dispatch(Call call, const Queue& queue) {
 void Exchange::combine(Call call, const Queue& queue) {
   enter(call, queue);
   const int end = plan_rounds(call, bytes_a_token(call));
-  announce(call, call.x);
+  announce(call, call.x, queue);
   for (call.first = 0; call.first < end; call.first += call.chunk) {
     meet(call, queue);
     if (call.direct == 0 || call.shape.weighted != 0) runner_.run(Step::push, call, queue);
     meet(call, queue);
     runner_.run(Step::reduce, call, queue);
   }
-  meet(call, queue);
+  meet(call, queue, Step::conclude);
   if (runner_.launcher() == nullptr) settle(queue);
 }
 
@@ -304,8 +305,9 @@ bool Exchange::failed() const {
   return stuck_ || std::atomic_ref{runner_.report().faulted}.load(std::memory_order_acquire) != 0;
 }
 
-bool Exchange::exposed() const {
-  return settings_.anywhere && announced_ && (failed() || (rendezvous_ && rendezvous_->ahead()));
+Offset Exchange::concluded() const {
+  const unsigned low = std::atomic_ref{runner_.report().concluded}.load(std::memory_order_acquire);
+  return tickets_ - (static_cast<unsigned>(tickets_) - low);
 }
 
 void Exchange::check() const {

@@ -92,21 +92,25 @@ class Exchange {
 
   [[nodiscard]] bool failed() const;
   void check() const;
-  /// Whether a peer that was given up may yet use the last call's output or input, which lies outside the window. The
-  /// caller must then keep it until every peer has disconnected.
-  [[nodiscard]] bool exposed() const;
+
+  // A call takes the next *ticket* if peers may use its output or input outside the window. One that was given up may
+  // do so at any time, so the caller keeps those until that ticket has concluded, or every peer has disconnected.
+
+  [[nodiscard]] Offset last_ticket() const { return tickets_; }
+  /// Every ticket up to this one has.
+  [[nodiscard]] Offset concluded() const;
 
  private:
   [[nodiscard]] std::size_t peers() const { return static_cast<std::size_t>(settings_.peers); }
   void fill(Call& call) const;
   void admit(const Call& call, const Queue& queue);
   void enter(Call& call, const Queue& queue);
-  void announce(Call& call, const char* rows);
+  void announce(Call& call, const char* rows, const Queue& queue);
   void publish(std::span<char* const> windows);
   void send_counts(Call& call, const Queue& queue);
   void signal(const Call& call, const Queue& queue);
-  void wait(const Call& call, const Queue& queue);
-  void meet(const Call& call, const Queue& queue);
+  void wait(const Call& call, const Queue& queue, Step step = Step::wait);
+  void meet(const Call& call, const Queue& queue, Step step = Step::wait);
   void await_counts(const Queue& queue);
   void settle(const Queue& queue);
 
@@ -118,8 +122,8 @@ class Exchange {
   std::vector<std::shared_ptr<const void>> peers_;  // They keep the peers' windows mapped. Empty while disconnected.
   std::optional<Rendezvous> rendezvous_;
   std::optional<Stream> last_stream_;
-  bool announced_ = false;  // The last call told its peers where its rows are.
-  bool stuck_ = false;      // The host gave up waiting for the device.
+  Offset tickets_ = 0;
+  bool stuck_ = false;  // The host gave up waiting for the device.
 };
 
 }  // namespace pagewell::ep

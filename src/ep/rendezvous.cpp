@@ -1,7 +1,5 @@
 #include "ep/rendezvous.h"
 
-#include <algorithm>
-
 namespace pagewell::ep {
 
 Rendezvous::Rendezvous(Launcher& launcher, std::vector<std::shared_ptr<Presence>> ranks, int own)
@@ -37,13 +35,6 @@ void Rendezvous::await(Stream stream, std::chrono::nanoseconds patience) {
       launcher_->wait(stream, *rank.events[wanted % 2]);
     }
   }
-}
-
-bool Rendezvous::ahead() const {
-  return std::ranges::any_of(ranks_, [own = ranks_[own_]->signals](const std::shared_ptr<Presence>& rank) {
-    const std::scoped_lock lock{rank->mutex};
-    return rank->signals < own;
-  });
 }
 
 }  // namespace pagewell::ep

@@ -31,8 +31,6 @@ class Rendezvous {
   void signalled(Stream stream);
   /// A rank that does not come in time is left for the wait kernel to name, and is not awaited until it next comes.
   void await(Stream stream, std::chrono::nanoseconds patience);
-  /// Whether this rank has gone on without one that has yet to queue its steps.
-  [[nodiscard]] bool ahead() const;
 
  private:
   Launcher* launcher_;

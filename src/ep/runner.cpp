@@ -41,7 +41,9 @@ Offset warps_for(Step step, const Call& call, int sms) {
 
 /// With the whole device, small blocks that do one thing each are fastest. A limit takes one full block an SM.
 Grid grid_for(Step step, const Call& call, int sms, bool limited) {
-  if (step == Step::admit || step == Step::signal || step == Step::wait) return {1, most_peers};
+  if (step == Step::admit || step == Step::signal || step == Step::wait || step == Step::conclude) {
+    return {1, most_peers};
+  }
   if (step == Step::tally || step == Step::plan) return {1, 512};
   if (step == Step::count) return {std::min(call.nodes * tiles_of(call), sms), block_threads};
   const int threads = limited ? block_threads : 256;

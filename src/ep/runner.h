@@ -18,6 +18,7 @@ enum class Step : std::uint8_t {
   tally,
   signal,
   wait,
+  conclude,
   plan,
   send,
   receive,

@@ -82,6 +82,26 @@ def test_late_ranks_leave_the_context_alive():
     team.each(lambda group: scenarios.a_late_rank_is_named(group, GPU), team.groups)
 
 
+@pytest.mark.bare
+@pytest.mark.lengthy
+def test_a_late_stream_writes_into_no_new_tensor():
+    """Rank 0 gives up on rank 2. Rank 1 began to wait later, so it sees rank 2 come, and sends to rank 0."""
+
+    def body(group):
+        buffer, problem = scenarios.elastic(group, GPU, num_gpu_timeout_secs=1)
+        handle = scenarios.round_trip(buffer, problem)[1]
+        occupy((0, 0.7, 1.35)[group.rank()])
+        shape = buffer.dispatch(problem.x, handle=handle)[0].shape
+        return buffer, [torch.full(shape, 7, dtype=torch.bfloat16, device=GPU) for _ in range(20)]
+
+    team = Ranks(3, GPU)
+    team.each(lambda group: scenarios.round_trip(*scenarios.elastic(group, GPU)), team.groups)
+    buffers, newer = zip(*team.each(body, team.groups), strict=True)
+    assert all(tensor.eq(7).all() for own in newer for tensor in own)
+    with pytest.raises(RuntimeError, match=r"rank 0 gave up waiting for .*rank 2"):
+        buffers[0].check()
+
+
 @pytest.mark.lengthy
 @pytest.mark.parametrize("scenario", masks.SCENARIOS)
 def test_masked_ranks_spoil_nothing(scenario):

@@ -111,3 +111,55 @@ def test_a_stalled_combine_keeps_its_peers_input_until_the_buffer_is_paused():
     pair.both(lambda rank: (pair.buffers[rank].pause(), pair.buffers[rank].resume()))
     assert pages() is None
     pair.both(lambda rank: scenarios.round_trip(pair.buffers[rank], pair.problems[rank]))
+
+
+@with_torch
+def test_a_stalled_combine_gives_nan_and_not_the_sums_of_a_reused_input():
+    import torch
+
+    pair = Pair()
+    ours, theirs = pair.both(pair.dispatch)
+    trap, outputs = Trap(pair.problems[1].x), []
+
+    class Watched(torch.Tensor):
+        """A call that raises returns nothing. On a GPU it would have returned its output already."""
+
+        def new_empty(self, *size):
+            outputs.append(torch.zeros(size, dtype=self.dtype))
+            return outputs[-1]
+
+    stalled = pair.thread.submit(pair.buffers[1].combine, theirs[0].as_subclass(Watched), theirs[3], bias=trap.tensor)
+    with pytest.raises(RuntimeError, match="gave up waiting for rank 1"):
+        pair.buffers[0].combine(ours[0], ours[3])
+    assert trap.sprung.is_set()
+    ours[0].fill_(7)
+    trap.release.set()
+    with pytest.raises(RuntimeError, match="rank 1 came after rank 0 had stopped waiting"):
+        stalled.result()
+    (output,) = outputs
+    assert output.shape == pair.problems[1].x.shape
+    assert output.isnan().all()
+
+
+@with_torch
+def test_a_call_that_went_well_lets_go_of_its_tensors_and_of_earlier_ones():
+    pair = Pair()
+    got = pair.both(pair.dispatch)
+    answers, pages = mapped(got[0][0])
+    inputs = [answers, got[1][0][:, :8].contiguous()]
+    del answers
+
+    def combine(rank):
+        pair.buffers[rank].combine(inputs[rank], got[rank][3])
+
+    def disagree(rank):
+        with pytest.raises(RuntimeError, match="disagree on the bytes in a row"):
+            combine(rank)
+
+    pair.both(disagree)
+    inputs[0], later_pages = mapped(got[0][0])
+    inputs[1] = got[1][0]
+    pair.both(combine)
+    inputs.clear()
+    gc.collect()
+    assert (pages(), later_pages()) == (None, None)

@@ -33,7 +33,8 @@ class Channel:
         self.kind = members.group, members.rank, members.size, device, legacy  # A handle serves all such buffers.
         self.members, self.device, self.legacy = members, device, legacy
         self._spare = spare
-        self._exposed: list[Tensor | None] = []  # Ranks that are threads share one list, which lasts as long as any.
+        self._exposed: dict[int, list[Tensor | None]] = {}  # What peers may still reach, by ticket.
+        self._all_exposed = [self._exposed]  # Ranks that are threads hold each other's, since any may be the last.
         self.paused = False
         self._alone = members.in_process or members.peers == 1
         self._lends = direct > 0 and not self._alone
@@ -91,7 +92,7 @@ class Channel:
         exchange, self._exchange = self._exchange, None
         if exchange is not None:
             exchange.close()
-        self._exposed = []
+        self._exposed, self._all_exposed = {}, []
 
     def pause(self) -> None:
         if self.paused:
@@ -116,7 +117,7 @@ class Channel:
         if self._alone:
             peers = [exchange]
             if members.in_process:
-                peers, self._exposed = members.gather(exchange), members.gather(self._exposed)[0]
+                peers, self._all_exposed = members.gather(exchange), members.gather(self._exposed)
             members.together(lambda: exchange.connect_in_process(peers))
         else:
             first = members.node * members.peers
@@ -124,6 +125,7 @@ class Channel:
             members.together(lambda: exchange.connect(tokens))
 
     def check(self) -> None:
+        self._drop_concluded()
         self.exchange.check()
         if self.rail is not None:
             self.rail.check()
@@ -133,8 +135,14 @@ class Channel:
         try:
             step(call, work.queue)
         finally:
-            if self.exchange.exposed:
-                self._exposed.extend(work.tensors)
+            if self.members.in_process:
+                self._exposed.setdefault(self.exchange.last_ticket, work.tensors)
+                self._drop_concluded()
+
+    def _drop_concluded(self) -> None:
+        concluded = self.exchange.concluded
+        while self._exposed and (oldest := next(iter(self._exposed))) <= concluded:
+            del self._exposed[oldest]
 
     def barrier(self, queue: native.Queue) -> None:
         self.ready().barrier(queue)

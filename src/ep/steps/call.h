@@ -81,8 +81,9 @@ inline Fault compare_shapes(const Shape& mine, int me, const Shape& theirs, int 
 /// In host memory. The device writes it.
 struct Report {
   Fault fault;
-  unsigned faulted;  // Set once `fault` is whole.
-  unsigned planned;  // Set once the rest is.
+  unsigned concluded;  // The low half of the last ticket whose rows no peer can reach.
+  unsigned faulted;    // Set once `fault` is whole.
+  unsigned planned;    // Set once the rest is.
   int max_tokens;
   int received;
   int counts[most_experts];
@@ -110,6 +111,7 @@ struct Call {
   int routing;     // The signal carries counts.
   int direct;
   Offset place;
+  Offset ticket;  // Zero unless the host must learn when the call has concluded.
   Fault refusal;
   int first, chunk;  // The round: ordinals in dispatch, and positions in a lane in combine.
   int part_bytes;    // Of a row, for one warp at a time.

@@ -162,8 +162,11 @@ inline void add_token(const Call& call, const Terms& terms, Sum kind, Offset row
   if (kind == Sum::weighted) add_up<Sum::weighted>(call, terms, biases, call.out + at, part);
 }
 
+inline int outputs_a_token(const Call& call) { return call.shape.separate != 0 ? topk_of(call) : 1; }
+
 /// A replayed graph raises nothing, so a failure shows in its results.
-inline void poison(const Call& call, Offset rows) {
+inline void poison(const Call& call) {
+  const Offset rows = Offset{call.nodes} * call.tokens * outputs_a_token(call);
   for (Offset at = grid_thread() * 16; at < rows * row_bytes_of(call); at += grid_size() * 16) {
     store(call.out + at, Unit<4>{{~0U, ~0U, ~0U, ~0U}});
   }
@@ -172,9 +175,9 @@ inline void poison(const Call& call, Offset rows) {
 inline void reduce(const Call& call) {
   PAGEWELL_BLOCK_SHARED Gathering all[block_warps];
   Gathering& found = all[block_warp()];
-  const int outputs = call.shape.separate != 0 ? topk_of(call) : 1;
+  const int outputs = outputs_a_token(call);
   if (control_in(call.window).failed != 0) {
-    poison(call, Offset{call.nodes} * call.tokens * outputs);
+    poison(call);
     return;
   }
   Sum kind = call.shape.expanded != 0 && call.shape.per_choice == 0 ? Sum::grouped : Sum::plain;

@@ -1,4 +1,4 @@
-// Signalling and waiting, each in one block. `wait` is the only step that spins.
+// Signalling and waiting, each in one block. Nothing but `wait` spins.
 #pragma once
 
 #include "ep/steps/team.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ep/steps/combine.h"
+#include "ep/steps/conclude.h"
 #include "ep/steps/dispatch.h"
 #include "ep/steps/quantise.h"
 
@@ -12,6 +13,7 @@
   STEP(tally)                   \
   STEP(signal)                  \
   STEP(wait)                    \
+  STEP(conclude)                \
   STEP(plan)                    \
   STEP(send)                    \
   STEP(receive)                 \
