@@ -198,7 +198,6 @@ void Exchange::meet(const Call& call, const Queue& queue, Step step) {
 void Exchange::send_counts(Call& call, const Queue& queue) {
   call.routing = 1;
   runner_.run(Step::count, call, queue);
-  runner_.run(Step::tally, call, queue);
 }
 
 Counts Exchange::route(Call call, const Queue& queue) {
@@ -213,8 +212,7 @@ Counts Exchange::route(Call call, const Queue& queue) {
   Report& report = runner_.report();
   report.planned = 0;
   send_counts(call, queue);
-  meet(call, queue);
-  runner_.run(Step::plan, call, queue);
+  meet(call, queue, Step::plan);
   await_counts(queue);
   return {report.max_tokens, report.received, {report.counts, report.counts + local_experts(call)}};
 }
@@ -234,8 +232,7 @@ void Exchange::dispatch(Call call, const Queue& queue) {
   announce(call, call.out, queue);
   if (call.shape.verb == Verb::dispatch) send_counts(call, queue);
   for (call.first = 0; call.first < end; call.first += call.chunk) {
-    meet(call, queue);
-    if (call.routing != 0) runner_.run(Step::plan, call, queue);
+    meet(call, queue, call.routing != 0 ? Step::plan : Step::wait);
     call.routing = 0;
     runner_.run(Step::send, call, queue);
     meet(call, queue, end - call.first > call.chunk ? Step::wait : Step::conclude);
@@ -273,8 +270,7 @@ void Exchange::finish(Call call, const Queue& queue) {
   plan_rounds(call, bytes_a_token(call));
   const bool dispatches = call.shape.verb == Verb::low_latency_dispatch;
   call.routing = dispatches ? 1 : 0;
-  wait(call, queue);
-  if (dispatches) runner_.run(Step::plan, call, queue);
+  wait(call, queue, dispatches ? Step::plan : Step::wait);
   runner_.run(dispatches ? Step::receive : Step::reduce, call, queue);
   if (runner_.launcher() == nullptr) settle(queue);
 }

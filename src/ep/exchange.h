@@ -109,7 +109,7 @@ class Exchange {
   void publish(std::span<char* const> windows);
   void send_counts(Call& call, const Queue& queue);
   void signal(const Call& call, const Queue& queue);
-  void wait(const Call& call, const Queue& queue, Step step = Step::wait);
+  void wait(const Call& call, const Queue& queue, Step step);
   void meet(const Call& call, const Queue& queue, Step step = Step::wait);
   void await_counts(const Queue& queue);
   void settle(const Queue& queue);

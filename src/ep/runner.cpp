@@ -44,8 +44,8 @@ Grid grid_for(Step step, const Call& call, int sms, bool limited) {
   if (step == Step::admit || step == Step::signal || step == Step::wait || step == Step::conclude) {
     return {1, most_peers};
   }
-  if (step == Step::tally || step == Step::plan) return {1, 512};
-  if (step == Step::count) return {std::min(call.nodes * tiles_of(call), sms), block_threads};
+  if (step == Step::plan) return {1, 512};
+  if (step == Step::count) return {std::clamp(call.nodes * tiles_of(call), 1, sms), block_threads};
   const int threads = limited ? block_threads : 256;
   const Offset blocks = (warps_for(step, call, sms) * 32 + threads - 1) / threads;
   return {static_cast<int>(std::min<Offset>(blocks, limited ? sms : 1 << 20)), threads};

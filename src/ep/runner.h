@@ -15,7 +15,6 @@ enum class Step : std::uint8_t {
   quantise,
   admit,
   count,
-  tally,
   signal,
   wait,
   conclude,

@@ -19,6 +19,7 @@ struct Header {
 struct Control {
   int masked[most_peers];     // Peers that this rank neither waits for nor sends to.
   char* windows[most_peers];  // Here and not in `Call`, so that they can move under a captured graph.
+  unsigned counted;           // Blocks of `count` that have finished. Zero between calls.
   unsigned epoch;             // Signals sent so far.
   unsigned begun;             // With `masks_late`, the epoch of the newest call. Earlier ones have read everything.
   int failed;                 // While it is set, steps touch no peer.

@@ -29,38 +29,6 @@ inline void admit(const Call& call) {
   }
 }
 
-/// Turns a lane's counts for a bin into running sums, and returns the whole.
-inline int sum_tiles(const Call& call, int lane, int bin) {
-  constexpr int batch = 16;  // Loads in flight.
-  int sum = 0;
-  for (int first = 0; first < tiles_of(call); first += batch) {
-    int counts[batch];
-    PAGEWELL_UNROLL
-    for (int index = 0; index < batch; ++index) {
-      counts[index] = first + index < tiles_of(call) ? tile_of(call, lane, first + index)[bin] : 0;
-    }
-    PAGEWELL_UNROLL
-    for (int index = 0; index < batch; ++index) {
-      if (first + index < tiles_of(call)) tile_of(call, lane, first + index)[bin] = sum;
-      sum += counts[index];
-    }
-  }
-  return sum;
-}
-
-/// Writes this rank's counts into every peer's window, for the next signal to announce. One block.
-inline void tally(const Call& call) {
-  const Control& control = control_in(call.window);
-  if (control.failed != 0) return;
-  const unsigned epoch = control.epoch + 1;
-  for (int index = block_thread(); index < call.nodes * bins_of(call); index += block_size()) {
-    const int count = sum_tiles(call, index / bins_of(call), index % bins_of(call));
-    for (int peer = 0; peer < call.peers; ++peer) {
-      if (control.masked[peer] == 0) counts_in(control.windows[peer], epoch, call.peer)[index] = count;
-    }
-  }
-}
-
 inline Shape shape_of(const Call& call) {
   Shape shape = call.shape;
   if (call.starts != nullptr && call.routing == 0) shape.routed_at = routed_at(call);

@@ -51,7 +51,39 @@ inline Choice choose(const Call& call, int lane, int position, int column) {
   return choice;
 }
 
-/// Fills `choices` and the tiles' counts. A block takes a tile at a time.
+/// Turns a lane's counts for a bin into running sums, and returns the whole.
+inline int sum_tiles(const Call& call, int lane, int bin) {
+  constexpr int batch = 16;  // Loads in flight.
+  int sum = 0;
+  for (int first = 0; first < tiles_of(call); first += batch) {
+    int counts[batch];
+    PAGEWELL_UNROLL
+    for (int index = 0; index < batch; ++index) {
+      counts[index] = first + index < tiles_of(call) ? tile_of(call, lane, first + index)[bin] : 0;
+    }
+    PAGEWELL_UNROLL
+    for (int index = 0; index < batch; ++index) {
+      if (first + index < tiles_of(call)) tile_of(call, lane, first + index)[bin] = sum;
+      sum += counts[index];
+    }
+  }
+  return sum;
+}
+
+/// Writes this rank's counts into every peer's window, for the next signal to announce. One block.
+inline void tally(const Call& call) {
+  const Control& control = control_in(call.window);
+  if (control.failed != 0) return;
+  const unsigned epoch = control.epoch + 1;
+  for (int index = block_thread(); index < call.nodes * bins_of(call); index += block_size()) {
+    const int count = sum_tiles(call, index / bins_of(call), index % bins_of(call));
+    for (int peer = 0; peer < call.peers; ++peer) {
+      if (control.masked[peer] == 0) counts_in(control.windows[peer], epoch, call.peer)[index] = count;
+    }
+  }
+}
+
+/// Fills `choices` and the tiles' counts. A block takes a tile at a time, and the last to finish tallies them.
 inline void count(const Call& call) {
   PAGEWELL_BLOCK_SHARED TokenSet sets[most_peers + most_experts];
   const int topk = topk_of(call);
@@ -83,6 +115,7 @@ inline void count(const Call& call) {
     }
     sync_block();
   }
+  if (finishes_last(control_in(call.window).counted)) tally(call);
 }
 
 /// After a failure nothing is received.
@@ -140,9 +173,11 @@ inline void plan_expert(const Call& call, int expert) {
   }
 }
 
-/// Fills `starts` and the counts that the caller sees, from the counts that came with the last signal. One block.
+/// The wait for a signal that carries counts. From them it fills `starts` and what the caller sees. One block.
 inline void plan(const Call& call) {
   const Control& control = control_in(call.window);
+  wait(call);
+  sync_block();
   plan_starts(call);
   sync_block();
   for (int expert = block_thread(); expert < node_experts(call); expert += block_size()) plan_expert(call, expert);

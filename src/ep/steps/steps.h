@@ -10,7 +10,6 @@
   STEP(quantise)                \
   STEP(admit)                   \
   STEP(count)                   \
-  STEP(tally)                   \
   STEP(signal)                  \
   STEP(wait)                    \
   STEP(conclude)                \

@@ -17,6 +17,16 @@ inline int grid_blocks() { return gridDim.x; }
 inline void sync_warp() { __syncwarp(); }
 inline void sync_block() { __syncthreads(); }
 
+/// True in the one block that gets here last, which then sees what the others wrote. `finished` starts and ends at
+/// zero.
+inline bool finishes_last(unsigned& finished) {
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicInc(&finished, gridDim.x - 1) == gridDim.x - 1;
+  if (last) __threadfence();
+  return __syncthreads_or(last) != 0;
+}
+
 inline float max_over_scale_threads(float value) {
   const unsigned half_warp = 0xffffU << (threadIdx.x & 16U);
   for (int step = 1; step < scale_threads; step *= 2) value = fmaxf(value, __shfl_xor_sync(half_warp, value, step));

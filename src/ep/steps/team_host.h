@@ -24,6 +24,7 @@ inline int grid_block() { return 0; }
 inline int grid_blocks() { return 1; }
 inline void sync_warp() {}
 inline void sync_block() {}
+inline bool finishes_last(unsigned& /*finished*/) { return true; }
 inline float max_over_scale_threads(float value) { return value; }
 
 inline int count_bits(unsigned bits) { return std::popcount(bits); }
