@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <utility>
 
 #include "base/error.h"
-#include "base/finally.h"
 
 namespace pagewell::cuda {
 namespace {
@@ -93,6 +93,7 @@ class CudaCopier final : public Copier {
     attempt([this] {
       if (stream_ != nullptr) Scope(context_)->cuStreamDestroy(stream_);
       if (module_ != nullptr) Scope(context_)->cuModuleUnload(module_);
+      if (shared_ != nullptr) Scope(context_)->cuMemFreeHost(shared_);
     });
   }
 
@@ -145,16 +146,20 @@ class CudaCopier final : public Copier {
  private:
   void sum_on_device(std::vector<Piece>& pieces) {
     const Scope cu{context_};
-    void* shared = nullptr;
-    check(cu->cuMemHostAlloc(&shared, pieces.size() * sizeof(Piece), CU_MEMHOSTALLOC_DEVICEMAP), "pin host memory");
-    const Finally free_shared{[&] { cu->cuMemFreeHost(shared); }};
-    std::ranges::copy(pieces, static_cast<Piece*>(shared));
-    std::array<void*, 1> arguments{static_cast<void*>(&shared)};
+    const std::scoped_lock lock{shared_mutex_};
+    if (pieces.size() > shared_count_) {
+      shared_count_ = 0;
+      if (shared_ != nullptr) cu->cuMemFreeHost(std::exchange(shared_, nullptr));
+      check(cu->cuMemHostAlloc(&shared_, pieces.size() * sizeof(Piece), CU_MEMHOSTALLOC_DEVICEMAP), "pin host memory");
+      shared_count_ = pieces.size();
+    }
+    std::ranges::copy(pieces, static_cast<Piece*>(shared_));
+    std::array<void*, 1> arguments{static_cast<void*>(&shared_)};
     check(cu->cuLaunchKernel(kernel(cu), static_cast<unsigned>(pieces.size()), 1, 1, threads, 1, 1, 0, stream(cu),
                              arguments.data(), nullptr),
           "start the fingerprint kernel");
     finish();
-    std::copy_n(static_cast<const Piece*>(shared), pieces.size(), pieces.begin());
+    std::copy_n(static_cast<const Piece*>(shared_), pieces.size(), pieces.begin());
   }
 
   CUstream stream(const Scope& cu) {
@@ -177,6 +182,9 @@ class CudaCopier final : public Copier {
   std::mutex mutex_;
   CUstream stream_ = nullptr;
   CUmodule module_ = nullptr;
+  std::mutex shared_mutex_;
+  void* shared_ = nullptr;  // The pieces, 48 KiB for each GiB. They are kept, since pinning takes milliseconds.
+  std::size_t shared_count_ = 0;
 };
 
 }  // namespace

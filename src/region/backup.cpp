@@ -15,7 +15,7 @@ std::vector<Fingerprint> Backup::fingerprints(std::span<const LivePage> pages) {
   return driver_->copier().fingerprint(ranges, seed_);
 }
 
-void Backup::save(std::span<const LivePage> pages, bool for_keeps) {
+void Backup::save(std::span<const LivePage> pages, bool for_keeps, const std::function<void()>& meanwhile) {
   if (!store_ || pages.empty()) return;
   if (!store_->writable()) clear();
   std::vector<std::optional<Fingerprint>> now(pages.size());
@@ -32,7 +32,7 @@ void Backup::save(std::span<const LivePage> pages, bool for_keeps) {
       saved.size = page.range.size;
       saved.fingerprint = now[index];
     }
-    store_->write(changed);
+    store_->write(changed, meanwhile);
   } catch (...) {
     for (const LivePage& page : changed) drop(page.id);
     throw;

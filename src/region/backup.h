@@ -14,7 +14,8 @@ class Backup {
   Backup(Driver& driver, std::unique_ptr<Store> store);
 
   /// `pages` are all the live ones. With `for_keeps`, a later call can skip those that have not changed since.
-  void save(std::span<const LivePage> pages, bool for_keeps);
+  /// `meanwhile` may run while they are copied.
+  void save(std::span<const LivePage> pages, bool for_keeps, const std::function<void()>& meanwhile);
 
   void start_restoring(std::span<const LivePage> pages);
   void finish_restoring();

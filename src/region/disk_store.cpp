@@ -18,7 +18,7 @@ class DiskStore final : public Store {
   [[nodiscard]] bool exposed_to_damage() const override { return true; }
   [[nodiscard]] bool writable() const override { return !file_ || !file_->shared_by_fork(); }
 
-  void write(std::span<const LivePage> pages) override {
+  void write(std::span<const LivePage> pages, const std::function<void()>& /*meanwhile*/) override {
     if (pages.empty()) return;
     make_room(pages);
     const Staging staging{*driver_, pages.size()};

@@ -31,7 +31,7 @@ class HostStore final : public Store {
 
   [[nodiscard]] bool exposed_to_damage() const override { return false; }
 
-  void write(std::span<const LivePage> pages) override {
+  void write(std::span<const LivePage> pages, const std::function<void()>& meanwhile) override {
     std::vector<char> fresh;
     Bytes growth{};
     for (const LivePage& page : pages) {
@@ -49,6 +49,7 @@ class HostStore final : public Store {
       pin(page);
       copier().copy_to_host(copy_of(page).start, page.range);
     });
+    meanwhile();
     copier().finish();
   }
 

@@ -209,7 +209,7 @@ void Regions::pause(std::span<const std::string> tags, std::optional<bool> retai
           backup.drop_all_but(pages);
           if (backup.size() == 0_B) new_backups.push_back(&backup);
           if (region->settings.keep != Keep::nothing) janitor::settle();  // Its memory may be needed again.
-          backup.save(pages, retain.value_or(region->settings.retain));
+          backup.save(pages, retain.value_or(region->settings.retain), [idle = &suspension] { idle->release_idle(); });
         }
       }
     } catch (...) {

@@ -1,6 +1,7 @@
 // Where the contents of paused pages wait. Every method runs under the heap's lock.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,8 +23,9 @@ class Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store() = default;
 
-  /// Saves the pages, over any earlier copies. After a failure the caller drops them.
-  virtual void write(std::span<const LivePage> pages) = 0;
+  /// Saves the pages, over any earlier copies. After a failure the caller drops them. A store that has nothing to do
+  /// but wait for the link runs `meanwhile`.
+  virtual void write(std::span<const LivePage> pages, const std::function<void()>& meanwhile) = 0;
   /// Starts to bring saved pages back. They are complete after `finish_reading`.
   virtual void read(std::span<const LivePage> pages) = 0;
   virtual void finish_reading() = 0;
