@@ -19,7 +19,7 @@ void replace_a_block(benchmark::State& state) {
 
   const auto play = [&](const std::vector<Replacement>& replacements) {
     for (const auto& [slot, size] : replacements) {
-      heap.free(live[slot]);
+      heap.drop(live[slot]);
       live[slot] = heap.allocate({.size = Bytes{size}});
     }
   };

@@ -33,6 +33,7 @@ BUDGETS = {"cpu": 128 * 2**20, "cuda": 6 * 2**30}
 RANKS = 2
 PATIENCE = 240  # Seconds.
 STEPS_A_MEETING = 60
+CROWD = 20_000  # Tiny tensors that one rank keeps, since a heap with so many puts its frees off.
 MEETINGS_A_TIDE = 8  # Demand rises to twice the budget and falls again.
 REGIONS = {
     "host": {"keep": "host"},
@@ -65,6 +66,7 @@ class Rank:
         self.random = random.Random(f"{seed} {rank}")
         self.streams = [None, *(torch.cuda.Stream() for _ in range(7 if device == "cuda" else 0))]
         self.blocks, self.lent, self.borrowed, self.graphs, self.verdicts = [], [], [], [], []
+        self.crowd = [torch.empty(1, device=device) for _ in range(CROWD * rank)]
         self.paused = set()
         self.demand = 0
         self.counts = collections.Counter()
@@ -297,6 +299,7 @@ class Rank:
     def finish(self):
         """Checks what is left, a tag at a time so that each fits, and then that nothing has leaked."""
         self.settle()
+        self.crowd.clear()
         self.graphs.clear()
         self.borrowed.clear()
         self.buffer.destroy()

@@ -9,17 +9,12 @@
 namespace pagewell {
 namespace {
 
-/// A worse fit may spare a page, but it splits a hole that a later block needs. A pool looks further, since it keeps
-/// every page that it touches.
-constexpr std::size_t usual_candidates = 2;
-constexpr std::size_t pinned_candidates = 8;
-
 /// Moving a block's pages between arenas costs by its size, and the hole that it leaves wastes the same at any size.
 constexpr std::uint64_t most_brief_pages = 4;
 
 std::size_t candidates_for(const Arena& arena, Effort effort) {
   if (effort == Effort::desperate) return std::numeric_limits<std::size_t>::max();
-  return arena.pinned ? pinned_candidates : usual_candidates;
+  return arena.pinned ? Arena::pinned_candidates : Arena::usual_candidates;
 }
 
 /// For a block that is not small.
@@ -36,11 +31,13 @@ Arena& arena_for(Lane& lane, Bytes size, bool brief) {
 Address Heap::allocate(const Request& request) {
   if (request.size == 0_B) return {};
   HeapState& heap = *state_;
-  const std::scoped_lock lock{heap.mutex};
+  const std::scoped_lock lock{heap.mutex.bare};
   if (request.size > heap.largest_block) [[unlikely]] {
+    heap.mutex.catch_up();
     heap.refuse(request, concat("the device has only ", heap.device_total, " in all"));
   }
   if (heap.deferred.any()) [[unlikely]] {
+    heap.mutex.catch_up();
     heap.collect_deferred(false);
   }
   const Bytes size = heap.capabilities.block_size(request.size);
@@ -48,28 +45,34 @@ Address Heap::allocate(const Request& request) {
   heap.owned.prepare();
   const bool small = size <= lane.small.page_size / 2;
   Arena& arena = small ? lane.small : arena_for(lane, size, heap.lifetimes.next_is_brief(size, heap.owned));
-  Span* block = nullptr;
-  try {
-    block = heap.place_or_refuse(lane, arena, request, size);
-  } catch (const Error& error) {
-    if (error.code() != Code::wrong_state) throw;
-    heap.unannounced_capture = true;
-    const Finally forget{[&] { heap.unannounced_capture = false; }};
-    block = heap.place_or_refuse(lane, arena, request, size);
+  Span* block = heap.backlog.any() ? heap.place_ahead(arena, size, request.size) : nullptr;
+  if (block == nullptr) [[likely]] {
+    try {
+      block = heap.place_or_refuse(lane, arena, request, size);
+    } catch (const Error& error) {
+      if (error.code() != Code::wrong_state) throw;
+      heap.unannounced_capture = true;
+      const Finally forget{[&] { heap.unannounced_capture = false; }};
+      block = heap.place_or_refuse(lane, arena, request, size);
+    }
+    heap.hand_out(*block, request.size);
   }
-  const Address address = heap.hand_out(*block, request.size);
   if (!small) heap.lifetimes.note(*block);
-  return address;
+  return block->address();
 }
 
 Bytes Heap::free(Address address) noexcept {
+  const std::scoped_lock lock{state_->mutex};
+  return state_->free(address);
+}
+
+bool Heap::drop(Address address) noexcept {
   HeapState& heap = *state_;
-  const std::scoped_lock lock{heap.mutex};
-  Span* const block = heap.owned.take(address);
-  if (block == nullptr) return 0_B;
-  const Bytes size = block->size;
-  heap.take_back(*block);
-  return size;
+  const std::scoped_lock lock{heap.mutex.bare};
+  if (heap.owned.size() >= Backlog::least_blocks || heap.backlog.any()) [[unlikely]] {
+    if (heap.put_off(address)) return true;
+  }
+  return heap.free(address) != 0_B;
 }
 
 bool Heap::record_stream(Address address, StreamRef stream, Driver& owner) {
@@ -191,11 +194,19 @@ Span* HeapState::place_after_refusal(Lane& lane, Arena& first, const Request& re
 }
 
 Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
+  enter(block, requested);
+  count(block);
+  return block.address();
+}
+
+void HeapState::enter(Span& block, Bytes requested) noexcept {
   block.requested = requested;
   block.serial = ++blocks_made;
-  const Address address = block.address();
-  owned.insert(address, &block);
+  owned.insert(block.address(), &block);
+}
 
+void HeapState::count(const Span& block) noexcept {
+  const Bytes requested = block.requested;
   const bool small = requested <= largest_small_block;
   stats.owned_blocks.add(small, 1);
   stats.owned_bytes.add(small, raw(block.size));
@@ -208,7 +219,14 @@ Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
   if (journal.observed()) [[unlikely]] {
     journal.show_block(block);
   }
-  return address;
+}
+
+Bytes HeapState::free(Address address) noexcept {
+  Span* const block = owned.take(address);
+  if (block == nullptr) return 0_B;
+  const Bytes size = block->size;
+  take_back(*block);
+  return size;
 }
 
 /// The block has left the table of owned ones.

@@ -22,7 +22,7 @@ class BlockTable {
     }
   }
 
-  /// A hint that `address` is about to be inserted.
+  /// A hint that `address` is about to be inserted or sought.
   void expect(Address address) const { __builtin_prefetch(&entries_[start_of(tag_of(address))], 1); }
 
   void insert(Address address, Span* block) {
@@ -32,14 +32,20 @@ class BlockTable {
 
   [[nodiscard]] Span* find(Address address) const { return block_of(entries_[position_of(address)]); }
 
+  /// Nearly always what `find` would give, with no block read.
+  [[nodiscard]] const Span* guess(Address address) const {
+    const Entry tag = tag_of(address);
+    std::size_t at = start_of(tag);
+    while (entries_[at] != 0 && (entries_[at] & ~span_mask) != tag) at = step(at);
+    return block_of(entries_[at]);
+  }
+
   /// Removes the block and returns it, or null.
   Span* take(Address address) {
     std::size_t gap = position_of(address);
     Span* const block = block_of(entries_[gap]);
     if (block == nullptr) return nullptr;
-    // Freeing it comes next, and looks at both.
-    __builtin_prefetch(block->before, 1);
-    __builtin_prefetch(block->after, 1);
+    block->expect_neighbours();
     // Pull back each later entry whose probe passed through the gap.
     for (std::size_t at = step(gap); entries_[at] != 0; at = step(at)) {
       if (((at - start_of(entries_[at])) & mask()) >= ((at - gap) & mask())) {

@@ -40,6 +40,9 @@ class Heap {
   /// Work already queued on the block's stream may go on using it. Returns the rounded size, or zero if no owned
   /// block starts at `address`.
   Bytes free(Address address) noexcept;
+  /// `free` for a caller that never frees twice, and faster among very many blocks. There it takes any address among
+  /// the heap's own on trust, and the next few blocks may not get that address. False if the block is not this heap's.
+  bool drop(Address address) noexcept;
   /// Keeps the block, once freed, until the work then queued on `stream` has finished. `owner` drives the stream's
   /// device and outlives this heap. False if no owned block starts at `address`.
   bool record_stream(Address address, StreamRef stream, Driver& owner);

@@ -43,6 +43,11 @@ struct alignas(64) Span {
 
   [[nodiscard]] Bytes end() const { return offset + size; }
   [[nodiscard]] Address address() const;
+  /// A hint that it is about to be freed, which looks at both.
+  void expect_neighbours() const {
+    __builtin_prefetch(before, 1);
+    __builtin_prefetch(after, 1);
+  }
 };
 
 static_assert(sizeof(Span) == 64);

@@ -34,4 +34,31 @@ class Lock {
   std::atomic<bool> held_{false};
 };
 
+struct HeapState;
+
+/// The same, but whoever takes it finds no frees waiting in the heap's backlog.
+class StateLock {
+ public:
+  explicit StateLock(HeapState& heap) : heap_{&heap} {}
+
+  bool try_lock() noexcept {
+    if (!bare.try_lock()) return false;
+    catch_up();
+    return true;
+  }
+  void lock() noexcept {
+    bare.lock();
+    catch_up();
+  }
+  void unlock() noexcept { bare.unlock(); }
+
+  /// For a holder of `bare`.
+  void catch_up() noexcept;
+
+  Lock bare;
+
+ private:
+  HeapState* heap_;
+};
+
 }  // namespace pagewell

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "heap/backing.h"
+#include "heap/backlog.h"
 #include "heap/block_table.h"
 #include "heap/deferred_frees.h"
 #include "heap/heap.h"
@@ -81,7 +82,11 @@ struct HeapState {
   Span* place_at(Arena& arena, const Spot& spot, Bytes size, Effort effort);
   Span* place_or_refuse(Lane& lane, Arena& first, const Request& request, Bytes size);
   Span* place_after_refusal(Lane& lane, Arena& first, const Request& request, Bytes size, std::string cause);
+  /// `enter`, then `count`.
   Address hand_out(Span& block, Bytes requested) noexcept;
+  void enter(Span& block, Bytes requested) noexcept;
+  void count(const Span& block) noexcept;
+  Bytes free(Address address) noexcept;
   void take_back(Span& block) noexcept;
   void free_after_streams(Span& block) noexcept;
   void complete_free(Span& block) noexcept;
@@ -89,6 +94,10 @@ struct HeapState {
   [[nodiscard]] bool capturing() const { return timelines.capturing() || unannounced_capture; }
   [[nodiscard]] Effort usual_effort() const { return capturing() ? Effort::quiet : Effort::usual; }
   [[nodiscard]] Effort last_effort() const { return capturing() ? Effort::quiet : Effort::desperate; }
+
+  // backlog.cpp. Where these decline, they finish the backlog.
+  bool put_off(Address address) noexcept;
+  Span* place_ahead(Arena& arena, Bytes size, Bytes requested);
 
   // spill.cpp
   /// Null if it cannot, with the reason added to `cause`.
@@ -124,7 +133,7 @@ struct HeapState {
     }
   }
 
-  Lock mutex;
+  StateLock mutex{*this};
   std::mutex capture_gate;  // With `mutex`, guards changes to whether a capture is under way.
   std::unique_ptr<Driver> driver;
   Capabilities capabilities;
@@ -138,6 +147,7 @@ struct HeapState {
   Addresses addresses;
   Backing backing;
   BlockTable owned;
+  Backlog backlog;
   Lifetimes lifetimes;
   DeferredFrees deferred;
   std::map<PoolId, Pool> pools;

@@ -83,7 +83,7 @@ class Suspension {
   void rescue_stranded();
 
   HeapState* heap_;
-  std::unique_lock<Lock> lock_;
+  std::unique_lock<StateLock> lock_;
   std::vector<std::set<RegionId>::node_type> prepared_;
 };
 

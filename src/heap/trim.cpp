@@ -70,6 +70,7 @@ bool Heap::spare_idle() {
 
 Heap::~Heap() {
   HeapState& heap = *state_;
+  heap.mutex.catch_up();
   heap.journal.observe(nullptr);
   heap.backing.listen(nullptr);
   attempt([&] { heap.timelines.wait_for_peers(); });

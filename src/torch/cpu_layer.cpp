@@ -16,7 +16,7 @@ void release(void* pointer) noexcept {
   if (pointer == nullptr) return;
   c10::profiledCPUMemoryReporter().Delete(pointer);
   // oneDNN frees through whichever allocator is current, so a block from before the installation can arrive here.
-  if (heap->free(to_address(pointer)) == 0_B) replaced_deleter(pointer);
+  if (!heap->drop(to_address(pointer))) replaced_deleter(pointer);
 }
 
 class CpuAllocator final : public c10::Allocator {

@@ -42,7 +42,7 @@ class CudaBlocks : public NewestInterface {
     return obtain(gpu, Bytes{size}, other.handle == current.handle ? current : other, __builtin_return_address(0));
   }
 
-  void raw_delete(void* pointer) final { TORCH_CHECK(give_back(pointer), "invalid device pointer: ", pointer); }
+  void raw_delete(void* pointer) final { TORCH_CHECK(give_back(pointer, false), "invalid device pointer: ", pointer); }
   c10::DeleterFnPtr raw_deleter() const final { return &release; }
 
   using NewestInterface::recordStream;
@@ -154,11 +154,12 @@ class CudaBlocks : public NewestInterface {
 
   static void release(void* pointer) noexcept {
     bool known = false;
-    attempt([&] { known = only_->give_back(pointer); });
+    attempt([&] { known = only_->give_back(pointer, true); });
     if (!known) std::fprintf(stderr, "pagewell: could not free %p. Was it freed twice?\n", pointer);
   }
 
-  bool give_back(void* pointer) {
+  /// A `trusted` pointer comes from a tensor's deleter, which runs once.
+  bool give_back(void* pointer, bool trusted) {
     if (pointer == nullptr) return true;
     const Address address = to_address(pointer);
     if (const auto* tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
@@ -166,9 +167,9 @@ class CudaBlocks : public NewestInterface {
     }
     const ContextScope context{native::RecordContext::ALL};
     Gpu* const likeliest = last_used_.load(std::memory_order_acquire);
-    if (likeliest != nullptr && free_on(*likeliest, address)) return true;
+    if (likeliest != nullptr && free_on(*likeliest, address, trusted)) return true;
     for (Gpu* gpu : gpus()) {
-      if (gpu != likeliest && free_on(*gpu, address)) {
+      if (gpu != likeliest && free_on(*gpu, address, trusted)) {
         last_used_ = gpu;
         return true;
       }
@@ -178,14 +179,16 @@ class CudaBlocks : public NewestInterface {
     return true;
   }
 
-  static bool free_on(Gpu& gpu, Address address) {
+  static bool free_on(Gpu& gpu, Address address, bool trusted) {
     Heap* heap = gpu.heap_if_open();
-    const Bytes size = heap != nullptr ? heap->free(address) : 0_B;
-    if (size == 0_B) return false;
-    if (c10::memoryProfilingEnabled()) [[unlikely]] {
-      profile(gpu, address, -static_cast<std::int64_t>(raw(size)));
+    if (heap == nullptr) return false;
+    const bool profiling = c10::memoryProfilingEnabled();
+    if (trusted && !profiling) [[likely]] {
+      return heap->drop(address);
     }
-    return true;
+    const Bytes size = heap->free(address);
+    if (profiling && size != 0_B) profile(gpu, address, -static_cast<std::int64_t>(raw(size)));
+    return size != 0_B;
   }
 
   /// Whether any of them freed something.
