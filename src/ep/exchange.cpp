@@ -64,6 +64,7 @@ void Exchange::close() noexcept {
 }
 
 Range Exchange::memory() const {
+  static_assert(offsetof(Control, epoch) % 256 == 0, "users get this memory as a tensor of any type");
   const Bytes staging = bytes(staging_start(settings_.peers));
   const Bytes first = settings_.masks_late ? Bytes{offsetof(Control, epoch)} : staging;
   return {window_->range().start + first, staging - first + settings_.staging + settings_.spare};

@@ -122,6 +122,7 @@ def test_wiping_a_shrinking_buffer_brings_the_ranks_back_in_step():
             for _ in range(3):
                 buffer.low_latency_dispatch(problem.x, problem.ids, size.most, problem.experts, return_recv_hook=True)
         scenarios.meet(group)
+        assert buffer.get_local_buffer_tensor(torch.int64, use_rdma_buffer=True).data_ptr() % 256 == 0
         buffer.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
         buffer.low_latency_clean_mask_buffer()
         scenarios.meet(group)

@@ -19,9 +19,9 @@ struct Header {
 struct Control {
   int masked[most_peers];     // Peers that this rank neither waits for nor sends to.
   char* windows[most_peers];  // Here and not in `Call`, so that they can move under a captured graph.
-  unsigned counted;           // Blocks of `count` that have finished. Zero between calls.
   unsigned epoch;             // Signals sent so far.
   unsigned begun;             // With `masks_late`, the epoch of the newest call. Earlier ones have read everything.
+  unsigned counted;           // Blocks of `count` that have finished. Zero between calls.
   int failed;                 // While it is set, steps touch no peer.
   Fault own;                  // Found in this rank's input, for the next signal.
   // Peers write the rest, and the counts. No peer can be two signals ahead, so two of each are enough.

@@ -1,4 +1,4 @@
-// Signalling and waiting, each in one block. Nothing but `wait` spins.
+// Signalling and waiting, each in one block. Nothing spins but `wait`, which `plan` and `conclude` call.
 #pragma once
 
 #include "ep/steps/team.h"

@@ -11,7 +11,7 @@ inline Offset choices_size(const Call& call) {
   return choices_of(call) * 4 + Offset{call.nodes} * tiles_of(call) * bins_of(call);
 }
 
-/// For each bin: first the tile's count, and once signalled, the count of the lane's earlier tiles.
+/// For each bin: first the tile's count, and once tallied, the count of the lane's earlier tiles.
 inline int* tile_of(const Call& call, int lane, int tile) {
   return reinterpret_cast<int*>(call.choices + choices_of(call)) +
          (Offset{lane} * tiles_of(call) + tile) * bins_of(call);
