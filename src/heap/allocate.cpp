@@ -18,7 +18,10 @@ std::size_t candidates_for(const Arena& arena, Effort effort) {
 }
 
 /// For a block that is not small.
-Arena& arena_for(Lane& lane, Bytes size, bool brief) {
+Arena& arena_for(HeapState& heap, Lane& lane, Bytes size) {
+  const bool precedent = heap.lifetimes.next_has_precedent(size);
+  if (precedent || lane.large.unused()) heap.mutex.catch_up();  // The choice then depends on what has been freed.
+  const bool brief = precedent && heap.lifetimes.precedent_was_freed(heap.owned);
   if (lane.large.source != nullptr) return lane.large;
   // A lane starts on small pages, since a stream or graph that needs little should not hold a large one.
   if (lane.large.unused()) return lane.small.backed + size <= lane.large.page_size * 2 ? lane.small : lane.large;
@@ -44,7 +47,7 @@ Address Heap::allocate(const Request& request) {
   Lane& lane = heap.lane_for(request);
   heap.owned.prepare();
   const bool small = size <= lane.small.page_size / 2;
-  Arena& arena = small ? lane.small : arena_for(lane, size, heap.lifetimes.next_is_brief(size, heap.owned));
+  Arena& arena = small ? lane.small : arena_for(heap, lane, size);
   Span* block = heap.backlog.any() ? heap.place_ahead(arena, size, request.size) : nullptr;
   if (block == nullptr) [[likely]] {
     try {

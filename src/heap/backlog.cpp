@@ -40,7 +40,9 @@ void StateLock::catch_up() noexcept {
 
 bool HeapState::put_off(Address address) noexcept {
   Lane* const lane = latest_lane != nullptr ? &latest_lane->second : nullptr;
-  if (lane == nullptr || !is_ordinary(lane->small) || journal.observed() || !holds(*lane, address)) {
+  // An observer, and the events that a block on other streams needs, depend on the moment of the free.
+  const bool urgent = journal.observed() || deferred.any_uses();
+  if (urgent || lane == nullptr || !is_ordinary(lane->small) || !holds(*lane, address)) {
     mutex.catch_up();
     return false;
   }

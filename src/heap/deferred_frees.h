@@ -44,6 +44,8 @@ class DeferredFrees {
   }
 
   [[nodiscard]] bool any() const { return !queues_.empty(); }
+  /// Whether any block, freed or not, is in use on another stream.
+  [[nodiscard]] bool any_uses() const { return !uses_.empty(); }
 
   /// Calls `complete(block)` for each block whose streams are done with it. Not during a capture.
   template <class Complete>

@@ -15,12 +15,16 @@ namespace pagewell {
 
 class Lifetimes {
  public:
-  /// Whether a request like this one came not long ago, and its block has been freed.
-  bool next_is_brief(Bytes size, const BlockTable& owned) {
+  /// Takes the next request, and says whether one like it came not long ago.
+  bool next_has_precedent(Bytes size) {
     context_ = (context_ << bits_per_size) + mix(raw(size));
     ++requests_;
     const Precedent& last = precedent();
-    if (last.context != context_ || requests_ - last.request > longest_memory) return false;
+    return last.context == context_ && requests_ - last.request <= longest_memory;
+  }
+
+  bool precedent_was_freed(const BlockTable& owned) {
+    const Precedent& last = precedent();
     const Span* const block = owned.find(last.address);
     return block == nullptr || block->serial != last.serial;
   }

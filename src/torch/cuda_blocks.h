@@ -158,7 +158,7 @@ class CudaBlocks : public NewestInterface {
     if (!known) std::fprintf(stderr, "pagewell: could not free %p. Was it freed twice?\n", pointer);
   }
 
-  /// A `trusted` pointer comes from a tensor's deleter, which runs once.
+  /// A `trusted` pointer comes through the deleter, whose callers free once and could not be told otherwise.
   bool give_back(void* pointer, bool trusted) {
     if (pointer == nullptr) return true;
     const Address address = to_address(pointer);

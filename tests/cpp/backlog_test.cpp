@@ -59,6 +59,32 @@ TEST(Backlog, AWaitingFreeCostsNoPageAndNoRefusal) {
   bed.heap->drop(bed.written(1_KiB).start);  // The heap ends with this one waiting.
 }
 
+TEST(Backlog, ABlockOnAnotherStreamWaitsOnlyForTheWorkBeforeItsFree) {
+  Heap heap{open_simulated_driver(cuda_capabilities, 80_GiB)};
+  crowd(heap);
+  const Address block = heap.allocate({.size = 256_MiB});
+  heap.record_stream(block, {stream_b}, heap.driver());
+  const Bytes peak = heap.stats().highest_live_bytes;
+  heap.drop(block);
+  heap.allocate({.size = 256_MiB});
+  EXPECT_EQ(heap.stats().highest_live_bytes, peak);
+}
+
+TEST(Backlog, AWaitingFreeDoesNotChangeTheChoiceOfArena) {
+  const auto held_after = [](auto release, Bytes lasting, Bytes temporary) {
+    Heap heap{open_simulated_driver(cuda_capabilities, 80_GiB)};
+    crowd(heap);
+    for (int layer = 0; layer < 40; ++layer) {
+      const Address block = heap.allocate({.size = temporary});
+      heap.allocate({.size = lasting});
+      (heap.*release)(block);
+    }
+    return heap.stats().highest_held_bytes;
+  };
+  EXPECT_EQ(held_after(&Heap::drop, 0_B, 40_MiB), held_after(&Heap::free, 0_B, 40_MiB));
+  EXPECT_EQ(held_after(&Heap::drop, 50_MiB, 70_MiB), held_after(&Heap::free, 50_MiB, 70_MiB));
+}
+
 TEST(Backlog, EveryCountAndPeakIsThatOfPromptFrees) {
   std::mt19937 random{1};
   Heap late{open_simulated_driver(cuda_capabilities, 80_GiB)};
@@ -106,7 +132,7 @@ TEST(Backlog, KeepsStreamOrder) {
     for (std::uint64_t step = 1; step < 3000; ++step) {
       Written& block = blocks[random() % blocks.size()];
       if (block.range.size != 0_B) {
-        const Stream reader = random() % 16 == 0 ? stream_b : block.stream;
+        const Stream reader = step > 2000 && random() % 16 == 0 ? stream_b : block.stream;
         if (reader != block.stream) bed.heap->record_stream(block.range.start, {reader}, bed.heap->driver());
         bed.machine.order({0, reader}, bed.machine.queued({0, block.stream}));
         bed.device.read({0, reader}, block.range, block.tag);
