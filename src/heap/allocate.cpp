@@ -12,9 +12,13 @@ namespace {
 /// Moving a block's pages between arenas costs by its size, and the hole that it leaves wastes the same at any size.
 constexpr std::uint64_t most_brief_pages = 4;
 
-std::size_t candidates_for(const Arena& arena, Effort effort) {
+/// Another hole saves a page or two at most. A larger block could have to map all of its pages anew for that.
+constexpr std::uint64_t most_choosy_pages = 64;
+
+std::size_t candidates_for(const Arena& arena, Bytes size, Effort effort) {
   if (effort == Effort::desperate) return std::numeric_limits<std::size_t>::max();
-  return arena.pinned ? Arena::pinned_candidates : Arena::usual_candidates;
+  if (arena.pinned) return Arena::pinned_candidates;
+  return size > arena.page_size * most_choosy_pages ? 1 : Arena::usual_candidates;
 }
 
 /// For a block that is not small.
@@ -128,7 +132,7 @@ Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
   if (arena.source != nullptr) [[unlikely]] {
     return place_in_source(arena, size, effort);
   }
-  Spot spot = arena.find_spot(size, candidates_for(arena, effort));
+  Spot spot = arena.find_spot(size, candidates_for(arena, size, effort));
   if (!spot) [[unlikely]] {
     spot.hole = addresses.add_extent(arena, size).first;
   }

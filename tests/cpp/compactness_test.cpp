@@ -108,6 +108,17 @@ TEST_P(Compactness, AQueueOfMixedSizes) {
 INSTANTIATE_TEST_SUITE_P(Heap, Compactness, ::testing::Bool(),
                          [](const auto& aliasing) { return aliasing.param ? "Aliasing" : "NoAliasing"; });
 
+TEST(WarmLoop, AHugeBlockKeepsToItsHoleThoughAnotherWouldSaveAPage) {
+  Testbed bed{cuda_capabilities, 80_GiB};
+  const Bytes page = cuda_capabilities.large_page;
+  const Address hole = bed.written(page * 200).start;
+  bed.written(page * 100 + page / 2);
+  bed.heap->free(hole);
+  const std::uint64_t mapped = bed.heap->stats().pages_mapped;
+  EXPECT_EQ(bed.written(page * 100 + page / 4).start, hole);
+  EXPECT_EQ(bed.heap->stats().pages_mapped, mapped);
+}
+
 TEST(WarmLoop, AFixedSequenceSoonNeedsNoDriverCall) {
   constexpr int most_passes = 8;
   constexpr std::array sizes{std::pair{64_KiB, 512_MiB}, std::pair{512_B, 1_MiB}, std::pair{512_B, 64_MiB}};
