@@ -63,7 +63,7 @@ def measure(
                 seen.append({"result": result, "seconds": time.perf_counter() - start, **allocators.heap_stats()})
             yield result
 
-    allocator = "pagewell" if case in SHARE_OF_LIVE else case
+    allocator = case if case in ("native", "expandable") else "pagewell"
     if case == "capped":
         options += (f"--cap={SHARE_OF_LIVE[case] * live / GiB}",)
     elif case in SHARE_OF_LIVE:
@@ -101,8 +101,10 @@ def timed_section(
 ) -> None:
     for workload in workloads:
         groups = [[case] for case in CASES if case in chosen]
-        if groups[:2] == [["pagewell"], ["native"]] and sum(DEVICE_GIB[workload].values()) <= device_bytes / GiB:
-            groups[:2] = [["pagewell", "native"]]
+        if sum(DEVICE_GIB[workload].values()) <= device_bytes / GiB:  # Two fit, so the close calls take turns.
+            groups = [["capped", "uncapped"] if group == ["capped"] else group for group in groups]
+            if groups[:2] == [["pagewell"], ["native"]]:
+                groups[:2] = [["pagewell", "native"]]
         runs: dict[str, list[Run]] = defaultdict(list)
         for repeat in range(repeats):
             for group in groups[::-1] if repeat % 2 else groups:
@@ -137,6 +139,11 @@ def every_step(runs: list[Run]) -> list[float]:
     return [step["seconds"] for run in runs for step in run["steps"][1:]]
 
 
+def compare_turns(ours: list[Run], theirs: list[Run]) -> tuple[float, str]:
+    ratio, error = ratio_of_totals(every_step(ours), every_step(theirs))
+    return ratio, f"{ratio:.3f} x, taking turns, with a standard error of {error:.3f}"
+
+
 def judge(report: Report, workload: str, runs: dict[str, list[Run]], *, paired: bool) -> None:
     seconds = {case: step_seconds(found) for case, found in runs.items()}
     worst = {case: max(found, key=lambda run: run["held"] / run["live"]) for case, found in runs.items()}
@@ -151,13 +158,15 @@ def judge(report: Report, workload: str, runs: dict[str, list[Run]], *, paired: 
         f"{workload} held", "<= 1.02 x live + 128 MiB", f"{over:.0f} MiB over, of {allowed:.0f}", over <= allowed
     )
     if paired:
-        ratio, error = ratio_of_totals(every_step(runs["pagewell"]), every_step(runs["native"]))
-        figure = f"{ratio:.3f} x, taking turns, with a standard error of {error:.3f}"
+        ratio, figure = compare_turns(runs["pagewell"], runs["native"])
         report.target(f"{workload} step time", "<= 1.02 x native", figure, ratio <= 1.02)
     elif "native" in runs:
         ratio = seconds["pagewell"] / seconds["native"]
         report.target(f"{workload} step time", "<= 1.02 x native", f"{ratio:.3f} x", ratio <= 1.02)
-    if "capped" in runs:
+    if "uncapped" in runs:
+        ratio, figure = compare_turns(runs["capped"], runs["uncapped"])
+        report.target(f"{workload} under a cap", "<= 1.05 x uncapped", figure, ratio <= 1.05)
+    elif "capped" in runs:
         ratio = seconds["capped"] / seconds["pagewell"]
         report.target(f"{workload} under a cap", "<= 1.05 x uncapped", f"{ratio:.3f} x", ratio <= 1.05)
     if "spill" in runs:
