@@ -12,15 +12,6 @@ namespace {
 /// Moving a block's pages between arenas costs by its size, and the hole that it leaves wastes the same at any size.
 constexpr std::uint64_t most_brief_pages = 4;
 
-/// Another hole saves a page or two at most. A larger block could have to map all of its pages anew for that.
-constexpr std::uint64_t most_choosy_pages = 64;
-
-std::size_t candidates_for(const Arena& arena, Bytes size, Effort effort) {
-  if (effort == Effort::desperate) return std::numeric_limits<std::size_t>::max();
-  if (arena.pinned) return Arena::pinned_candidates;
-  return size > arena.page_size * most_choosy_pages ? 1 : Arena::usual_candidates;
-}
-
 /// For a block that is not small.
 Arena& arena_for(HeapState& heap, Lane& lane, Bytes size) {
   const bool precedent = heap.lifetimes.next_has_precedent(size);
@@ -132,7 +123,8 @@ Span* HeapState::place(Arena& arena, Bytes size, Effort effort) {
   if (arena.source != nullptr) [[unlikely]] {
     return place_in_source(arena, size, effort);
   }
-  Spot spot = arena.find_spot(size, candidates_for(arena, size, effort));
+  const bool any_hole = effort == Effort::desperate;
+  Spot spot = arena.find_spot(size, any_hole ? std::numeric_limits<std::size_t>::max() : arena.candidates_for(size));
   if (!spot) [[unlikely]] {
     spot.hole = addresses.add_extent(arena, size).first;
   }
@@ -200,10 +192,9 @@ Span* HeapState::place_after_refusal(Lane& lane, Arena& first, const Request& re
   refuse(request, cause);
 }
 
-Address HeapState::hand_out(Span& block, Bytes requested) noexcept {
+void HeapState::hand_out(Span& block, Bytes requested) noexcept {
   enter(block, requested);
   count(block);
-  return block.address();
 }
 
 void HeapState::enter(Span& block, Bytes requested) noexcept {

@@ -7,6 +7,14 @@
 namespace pagewell {
 namespace {
 
+/// A worse fit may spare a page, but it splits a hole that a later block needs. A pool looks further, since it keeps
+/// every page that it touches.
+constexpr std::size_t usual_candidates = 2;
+constexpr std::size_t pinned_candidates = 8;
+
+/// Another hole saves a page or two at most. A larger block could have to map all of its pages anew for that.
+constexpr std::uint64_t most_choosy_pages = 64;
+
 std::uint32_t new_pages_at(const Extent& extent, Bytes offset, Bytes size) {
   const Arena& arena = *extent.arena;
   if (arena.source != nullptr) return 0;
@@ -25,6 +33,11 @@ std::uint32_t new_pages_at(const Extent& extent, Bytes offset, Bytes size) {
 }
 
 }  // namespace
+
+std::size_t Arena::candidates_for(Bytes size) const {
+  if (pinned) return pinned_candidates;
+  return size > page_size * most_choosy_pages ? 1 : usual_candidates;
+}
 
 Spot Arena::find_spot(Bytes size, std::size_t candidates) const {
   Spot best;

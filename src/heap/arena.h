@@ -39,11 +39,6 @@ class Arena : public ArenaTraits {
  public:
   enum class Kind : std::uint8_t { small, large, brief };
 
-  /// A worse fit may spare a page, but it splits a hole that a later block needs. A pool looks further, since it keeps
-  /// every page that it touches.
-  static constexpr std::size_t usual_candidates = 2;
-  static constexpr std::size_t pinned_candidates = 8;
-
   Arena(const ArenaTraits& traits, const Capabilities& capabilities, Kind kind)
       : ArenaTraits{traits},
         page_size{kind == Kind::small ? capabilities.small_page : capabilities.large_page},
@@ -54,6 +49,8 @@ class Arena : public ArenaTraits {
   Arena& operator=(const Arena&) = delete;
   ~Arena() = default;
 
+  /// How many holes are usually worth a look.
+  [[nodiscard]] std::size_t candidates_for(Bytes size) const;
   /// Of the `candidates` best fits, and of their two ends, the first that needs the fewest new pages.
   [[nodiscard]] Spot find_spot(Bytes size, std::size_t candidates) const;
 

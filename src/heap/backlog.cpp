@@ -53,7 +53,7 @@ bool HeapState::put_off(Address address) noexcept {
 
 Span* HeapState::place_ahead(Arena& arena, Bytes size, Bytes requested) {
   const bool may_pass = backlog.newest().successor == nullptr && is_ordinary(arena);
-  const Spot spot = may_pass ? arena.find_spot(size, Arena::usual_candidates) : Spot{};
+  const Spot spot = may_pass ? arena.find_spot(size, arena.candidates_for(size)) : Spot{};
   if (!is_ready(spot, size)) {
     mutex.catch_up();
     return nullptr;

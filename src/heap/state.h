@@ -83,7 +83,7 @@ struct HeapState {
   Span* place_or_refuse(Lane& lane, Arena& first, const Request& request, Bytes size);
   Span* place_after_refusal(Lane& lane, Arena& first, const Request& request, Bytes size, std::string cause);
   /// `enter`, then `count`.
-  Address hand_out(Span& block, Bytes requested) noexcept;
+  void hand_out(Span& block, Bytes requested) noexcept;
   void enter(Span& block, Bytes requested) noexcept;
   void count(const Span& block) noexcept;
   Bytes free(Address address) noexcept;
