@@ -139,9 +139,13 @@ def every_step(runs: list[Run]) -> list[float]:
     return [step["seconds"] for run in runs for step in run["steps"][1:]]
 
 
-def compare_turns(ours: list[Run], theirs: list[Run]) -> tuple[float, str]:
-    ratio, error = ratio_of_totals(every_step(ours), every_step(theirs))
-    return ratio, f"{ratio:.3f} x, taking turns, with a standard error of {error:.3f}"
+def compare(ours: list[Run], theirs: list[Run], *, in_turns: bool) -> tuple[float, str]:
+    """The ratio of their times, and its text."""
+    if in_turns:
+        ratio, error = ratio_of_totals(every_step(ours), every_step(theirs))
+        return ratio, f"{ratio:.3f} x, taking turns, with a standard error of {error:.3f}"
+    ratio = step_seconds(ours) / step_seconds(theirs)
+    return ratio, f"{ratio:.3f} x"
 
 
 def judge(report: Report, workload: str, runs: dict[str, list[Run]], *, paired: bool) -> None:
@@ -157,21 +161,15 @@ def judge(report: Report, workload: str, runs: dict[str, list[Run]], *, paired: 
     report.target(
         f"{workload} held", "<= 1.02 x live + 128 MiB", f"{over:.0f} MiB over, of {allowed:.0f}", over <= allowed
     )
-    if paired:
-        ratio, figure = compare_turns(runs["pagewell"], runs["native"])
+    if "native" in runs:
+        ratio, figure = compare(runs["pagewell"], runs["native"], in_turns=paired)
         report.target(f"{workload} step time", "<= 1.02 x native", figure, ratio <= 1.02)
-    elif "native" in runs:
-        ratio = seconds["pagewell"] / seconds["native"]
-        report.target(f"{workload} step time", "<= 1.02 x native", f"{ratio:.3f} x", ratio <= 1.02)
-    if "uncapped" in runs:
-        ratio, figure = compare_turns(runs["capped"], runs["uncapped"])
+    if "capped" in runs:
+        ratio, figure = compare(runs["capped"], runs.get("uncapped", runs["pagewell"]), in_turns="uncapped" in runs)
         report.target(f"{workload} under a cap", "<= 1.05 x uncapped", figure, ratio <= 1.05)
-    elif "capped" in runs:
-        ratio = seconds["capped"] / seconds["pagewell"]
-        report.target(f"{workload} under a cap", "<= 1.05 x uncapped", f"{ratio:.3f} x", ratio <= 1.05)
     if "spill" in runs:
-        ratio = seconds["spill"] / seconds["pagewell"]
-        report.target(f"{workload} in 0.9 x live", "<= 1.25 x uncapped", f"{ratio:.3f} x", ratio <= 1.25)
+        ratio, figure = compare(runs["spill"], runs["pagewell"], in_turns=False)
+        report.target(f"{workload} in 0.9 x live", "<= 1.25 x uncapped", figure, ratio <= 1.25)
     if "deep-spill" in runs:
         report.note(f"{workload} in 0.75 x live", f"{seconds['deep-spill'] / seconds['pagewell']:.3f} x uncapped")
 
