@@ -36,6 +36,7 @@ MARKS = {
     "bare": "runs once, and chooses allocators itself",
     "alone": "has the GPU to itself",
     "lengthy": "starts first and has a longer timeout",
+    "engine": "starts several whole programs, and may take minutes",
     "two_gpus": "is skipped with fewer",
 }
 SLOTS = max(2, min(14, len(os.sched_getaffinity(0)) - 2))
@@ -93,10 +94,11 @@ def run_case(item):
 
 
 def job_for(item):
+    marked = item.get_closest_marker
     return forking.Job(
         partial(run_case, item),
-        timeout=120 if item.get_closest_marker("lengthy") else 45,
-        weight=math.inf if item.get_closest_marker("alone") else 1,
+        timeout=480 if marked("engine") else 120 if marked("lengthy") else 45,
+        weight=math.inf if marked("alone") else 2 if marked("engine") else 1,
     )
 
 
@@ -111,7 +113,7 @@ def outcome_of(request):
     importlib.import_module("torch.distributed.fsdp")
 
     items = [item for item in request.session.items if is_ours(item) and not item.get_closest_marker("skip")]
-    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), not item.get_closest_marker("lengthy")))
+    items.sort(key=lambda item: (job_for(item).weight == math.inf, -job_for(item).timeout))
     slots = min(SLOTS, find_gpu()["bytes"] // BYTES_A_SLOT)
     arriving = forking.run_all({item: job_for(item) for item in items}, slots)
     arrived = {}

@@ -10,10 +10,14 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
 import forking
 import torch
 from allocators import MiB
+
+from pagewell._layer import gate
 
 
 def block(size):
@@ -121,6 +125,34 @@ class Flag:
     def _rescue(self):
         self.rescued = not self.word.item()
         self.set()
+
+
+RUN = [sys.executable, "-m", "pagewell", "run"]
+
+
+def side_by_side(commands, meanwhile=lambda: None):
+    """Runs a dictionary of commands at once, with no gate of the test's, and returns what each printed."""
+    search = os.pathsep.join(filter(None, [os.path.dirname(forking.__file__), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"LD_LIBRARY_PATH": gate.search_path(False), "PYTHONPATH": search}
+    running = {}
+    for name, words in commands.items():
+        with open(f"{name}.log", "w") as log:
+            running[name] = subprocess.Popen(words, env=environment, stdout=log, stderr=log)
+
+    def printed(name):
+        return Path(f"{name}.log").read_text(errors="replace")
+
+    try:
+        while running:
+            time.sleep(0.1)
+            meanwhile()
+            for name, process in list(running.items()):
+                if process.poll() is not None:
+                    assert running.pop(name).returncode == 0, f"{name} failed: {printed(name)[-6000:]}"
+    finally:
+        for process in running.values():
+            process.terminate()
+    return {name: printed(name) for name in commands}
 
 
 def command(*arguments):

@@ -1,0 +1,135 @@
+"""vLLM's sleep on pagewell beside its own, for an 8B model with 20 GiB of KV cache. Exits with 1 if a target is missed.
+
+The gate has to be loaded before PyTorch, so only the children import that.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import forking
+import vllm_rig
+from report import Report
+from turns import Turns, ratio_of_totals
+
+import pagewell
+
+TIMEOUT = 400
+GENERATIONS, SLEEPS, UPDATES = 8, 4, 5
+TOKENS = 32
+
+_fork = multiprocessing.get_context("fork")
+_peer_sleeps, _update_wanted, _updated = _fork.Event(), _fork.Semaphore(0), _fork.Semaphore(0)
+
+
+def seconds(action: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def trainer() -> None:
+    pagewell.install("cuda", gate=True)
+    import torch
+
+    _peer_sleeps.wait(TIMEOUT)
+    shapes = vllm_rig.shapes(**vllm_rig.LLAMA_8B)
+    weights = {name: torch.empty(shape, dtype=torch.bfloat16, device="cuda") for name, shape in shapes.items()}
+    offer = pagewell.publish("policy", weights)
+    for _ in range(2 * UPDATES):
+        _update_wanted.acquire(timeout=TIMEOUT)
+        with offer.update():
+            for tensor in weights.values():
+                tensor.normal_(std=0.02)
+        _updated.release()
+    _update_wanted.acquire(timeout=TIMEOUT)
+
+
+def update(llm: Any) -> None:
+    llm.collective_rpc("start_weight_update")
+    llm.collective_rpc("update_weights", args=({},))
+    llm.collective_rpc("finish_weight_update")
+
+
+def engine(ours: bool, turn: Any) -> dict[str, list[Any]]:
+    more: dict[str, Any] = {"load_format": "dummy", "kv_cache_memory_bytes": 20 << 30, "enable_sleep_mode": True}
+    if ours:
+        pagewell.install("cuda", gate=True)
+        more["weight_transfer_config"] = {"backend": "pagewell"}
+    vllm_rig.write_config(Path("model"), **vllm_rig.LLAMA_8B)
+    found: dict[str, list[Any]] = {name: [] for name in ("generate", "digest", "sleep", "wake", "in_place", "reload")}
+    with turn(0):
+        llm = vllm_rig.start(Path("model"), "graphs", **more)
+        found["digest"].append(vllm_rig.digest(llm, TOKENS))
+    for number in range(1, 1 + GENERATIONS):
+        with turn(number):
+            found["generate"].append(seconds(lambda: vllm_rig.digest(llm, TOKENS)))
+    for number in range(SLEEPS):
+        with turn(1 + GENERATIONS + number):
+            found["sleep"].append(seconds(lambda: llm.sleep(1)))
+            found["wake"].append(seconds(llm.wake_up))
+            found["digest"].append(vllm_rig.digest(llm, TOKENS))
+    if not ours:
+        llm.sleep(2)
+        _peer_sleeps.set()
+        return found
+    for way in ("in_place", "reload"):
+        llm.collective_rpc("init_weight_transfer_engine", args=({"names": ["policy"], "in_place": way == "in_place"},))
+        for _ in range(UPDATES):
+            _update_wanted.release()
+            _updated.acquire(timeout=TIMEOUT)
+            found[way].append(seconds(lambda: update(llm)))
+    _update_wanted.release()
+    return found
+
+
+def judge(report: Report, ours: dict[str, list[Any]], own: dict[str, list[Any]]) -> None:
+    for name, most, figure in (
+        ("first sleep", 0.7, lambda found: found["sleep"][0]),
+        ("later sleeps", 0.05, lambda found: statistics.median(found["sleep"][1:])),
+        ("wake", 0.36, lambda found: statistics.median(found["wake"])),
+    ):
+        report.target(
+            name, f"<= {most} s", f"{figure(ours):.3f} s, and vLLM's own {figure(own):.3f} s", figure(ours) <= most
+        )
+    for name, way in (("new weights", "reload"), ("new weights, in place", "in_place")):
+        later = statistics.median(ours[way][1:])
+        report.target(name, "<= 0.05 s", f"{later:.3f} s, and {ours[way][0]:.3f} s with the attaching", later <= 0.05)
+    ratio, error = ratio_of_totals(own["generate"], ours["generate"])
+    report.target("tokens a second", ">= 0.99 x", f"{ratio:.3f} x, with a standard error of {error:.3f}", ratio >= 0.99)
+    same = set(ours["digest"]) == {own["digest"][0]}
+    report.target("tokens and log-probabilities", "the same", "the same" if same else "different", same)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("build/bench/vllm.json"))
+    report = Report(parser.parse_args().output, {})
+    if importlib.util.find_spec("vllm") is None:
+        print("vLLM is not installed, so nothing was measured. tests/slim_vllm builds a small one.")
+        return 0
+    turns = Turns(2, TIMEOUT)
+    jobs = {
+        "pagewell": forking.Job(partial(engine, True, partial(turns.take, 0)), TIMEOUT),
+        "vLLM's own": forking.Job(partial(engine, False, partial(turns.take, 1)), TIMEOUT),
+        "trainer": forking.Job(trainer, TIMEOUT),
+    }
+    found = {}
+    for name, outcome in forking.run_all(jobs, len(jobs)):
+        found[name] = report.case(name, outcome, lambda figures: str(figures and figures | {"digest": ...}))
+        if outcome.error:
+            break  # The others wait for it.
+    else:
+        judge(report, found["pagewell"], found["vLLM's own"])
+    return 0 if report.finish() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
