@@ -4,6 +4,7 @@ The gate has to be loaded before PyTorch, so only the children import that. The 
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ import pagewell
 from pagewell._layer import gate
 
 SECTIONS = "startup", "launch", "steps"
-LAUNCHES = 5_000
+LAUNCHES = 1_000
 TIMEOUT = 600
 
 
@@ -35,7 +36,7 @@ def startup(report: Report, rounds: int) -> None:
         return time.perf_counter() - start
 
     seconds(["--gate"])
-    added = 1000 * statistics.median(seconds(["--gate"]) - seconds([]) for _ in range(rounds))
+    added = 1000 * statistics.median(seconds(["--gate"]) - seconds(["--no-gate"]) for _ in range(rounds))
     report.target("start-up", "<= 50 ms more", f"{added:.0f} ms more", added <= 50)
 
 
@@ -43,6 +44,7 @@ def launches(case: str, rounds: int, turn: Any) -> list[float]:
     pagewell.install("cuda", gate=case != "without")
     import torch
 
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Cores differ by more than the gate costs.
     with pagewell.region("weights"):
         _weights = [torch.empty(2**20, device="cuda") for _ in range(300)]
     if case == "paused":
@@ -97,7 +99,7 @@ def main() -> int:
     if "startup" in sections:
         startup(report, 5 * options.repeats)
     if "launch" in sections:
-        compare(report, "a launch", launches, 20 * options.repeats, {"with": 1.02, "paused": 1.1})
+        compare(report, "a launch", launches, 60 * options.repeats, {"with": 1.02, "paused": 1.1})
     for workload in ("sft", "moe", "generate") if "steps" in sections else ():
         compare(report, workload, partial(steps, workload), options.repeats, {"with": 1.01})
     return 0 if report.finish() else 1

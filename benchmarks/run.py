@@ -23,7 +23,7 @@ import torch
 from report import Report
 
 PROGRAM_SECTIONS = ("workloads", "paired", "streams", "requests", "deterministic")
-GPU_SECTIONS = ("latency", "fixed", *PROGRAM_SECTIONS, "pause", "share", "ep", "colocate", "gate")
+GPU_SECTIONS = ("latency", "fixed", *PROGRAM_SECTIONS, "pause", "share", "ep", "colocate", "gate", "vllm", "turns")
 SECTIONS = (*GPU_SECTIONS, "ledger", "startup", "replay", "explain")
 WORKLOADS = (*bench_workloads.DEVICE_GIB, *bench_streams.STEPS)
 

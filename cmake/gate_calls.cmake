@@ -5,18 +5,21 @@
 
 # These have a hook `on_NAME` in src/gate/hooks.h.
 set(hooked
-  CtxDestroy CtxEnablePeerAccess DevicePrimaryCtxRelease DevicePrimaryCtxReset GetProcAddress GraphExecDestroy
-  GraphExecChildGraphNodeSetParams GraphExecKernelNodeSetParams GraphExecMemcpyNodeSetParams
+  CtxDestroy CtxEnablePeerAccess DevicePrimaryCtxRelease DevicePrimaryCtxReset DevicePrimaryCtxRetain GetProcAddress
+  GraphExecChildGraphNodeSetParams GraphExecDestroy GraphExecKernelNodeSetParams GraphExecMemcpyNodeSetParams
   GraphExecMemsetNodeSetParams GraphExecNodeSetParams GraphExecUpdate GraphInstantiate GraphInstantiateWithFlags
   GraphInstantiateWithParams GraphLaunch IpcCloseMemHandle IpcGetMemHandle IpcOpenMemHandle LaunchCooperativeKernel
   LaunchKernel LaunchKernelEx LibraryUnload MemAlloc MemAllocAsync MemAllocFromPoolAsync MemAllocPitch MemCreate MemFree
-  MemFreeAsync MemGetAddressRange MemGetInfo MemMap MemRelease MemRetainAllocationHandle MemUnmap Memcpy3DBatchAsync
-  MemcpyBatchAsync ModuleUnload PointerGetAttribute PointerGetAttributes StreamBeginCapture StreamBeginCaptureToGraph
-  StreamCreate StreamCreateWithPriority StreamDestroy StreamEndCapture)
+  MemFreeAsync MemGetAddressRange MemGetHandleForAddressRange MemGetInfo MemMap MemRelease MemRetainAllocationHandle
+  MemUnmap Memcpy3DBatchAsync MemcpyBatchAsync ModuleUnload PointerGetAttribute PointerGetAttributes PointerSetAttribute
+  StreamBeginCapture StreamBeginCaptureToGraph StreamCreate StreamCreateWithPriority StreamDestroy StreamEndCapture)
 set(newest_hooked 13000)  # A later version may have other parameters.
 # Any other call queues work if it has such a name, or takes a stream and does more than look at it.
 set(work_names "^(Memcpy|Memset|Launch|TensorMap)")
 set(looking_names "^Stream(Get|Is|Query|Synchronize|SetAttribute|CopyAttributes|UpdateCapture)")
+# These queue nothing, but look at the mappings of the addresses that they name.
+set(using_names "^(GraphAdd(Memcpy|Memset)?Node|Graph(Memcpy|Memset)?NodeSetParams|MemGetAccess|TexObjectCreate)$")
+set(loading_names "^((Module|Library)Load.*|(Module|Kernel)GetFunction|LibraryGetModule|Func(Load|[GS]etAttribute))$")
 
 find_file(typedefs_file cudaTypedefs.h PATHS ${PAGEWELL_CUDA_INCLUDE} NO_DEFAULT_PATH NO_CACHE REQUIRED)
 file(READ ${typedefs_file} typedefs)
@@ -44,6 +47,10 @@ foreach(one IN LISTS prototypes)
     set(hook on_${name})
   elseif(name MATCHES "${work_names}" OR (parameters MATCHES "CUstream [A-Za-z]" AND NOT name MATCHES "${looking_names}"))
     set(hook on_work)
+  elseif(name MATCHES "${using_names}")
+    set(hook on_use)
+  elseif(name MATCHES "${loading_names}")
+    set(hook on_load)
   elseif(name IN_LIST hooked)
     string(APPEND table "    {\"cu${name}\", ${version}, nullptr, nullptr},\n")
     continue()

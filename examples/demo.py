@@ -1,4 +1,7 @@
-"""Trains the same small model with and without pagewell, and compares memory, time and losses."""
+"""Trains the same small model with and without pagewell, and compares memory, time and losses.
+
+With a GPU it then has two programs take turns.
+"""
 
 import argparse
 import json
@@ -77,6 +80,9 @@ def main() -> None:
             "of text generation that was recorded on a GPU:\n"
         )
         subprocess.run([*PAGEWELL, "replay", SNAPSHOT], check=True)
+    else:
+        console.print()
+        subprocess.run([sys.executable, Path(__file__).with_name("demo_turns.py")], check=True)
 
 
 if __name__ == "__main__":

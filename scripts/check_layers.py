@@ -15,7 +15,7 @@ CPP_LAYERS = [
     ["src/frontend/capi", "src/frontend/gate", "src/frontend/npu"],
     ["src/frontend"],
     ["src/runtime"],
-    ["src/ep"],
+    ["src/ep", "src/turns"],
     ["src/share", "src/ledger"],
     ["src/replay"],
     ["src/heap"],
@@ -46,7 +46,7 @@ PYTHON_LAYERS = [
     ["__main__"],
     ["_boot", "_cli"],
     ["_explain"],
-    ["_doctor", "_monitor", "_replay", "_run"],
+    ["_doctor", "_monitor", "_outside", "_replay", "_run"],
     ["_engines", "accelerator", "allocator", "ep", "gpu_memory", "memory_saver"],
     ["__init__"],
     ["_api"],
@@ -55,7 +55,7 @@ PYTHON_LAYERS = [
     ["_base", "_core"],
 ]
 PYTHON_DEPTH = {package: depth for depth, row in enumerate(PYTHON_LAYERS) for package in row}
-WORKS_WITHOUT_PYTORCH = {"__main__", "_base", "_cli", "_explain", "_monitor", "_replay", "_run"}
+WORKS_WITHOUT_PYTORCH = {"__main__", "_base", "_cli", "_explain", "_monitor", "_outside", "_replay", "_run"}
 OUTSIDE_THE_PACKAGE = {"benchmarks", "examples", "scripts", "tests"}
 
 

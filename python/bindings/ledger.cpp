@@ -67,6 +67,8 @@ nb::dict describe(const Counters& counters) {
   described["resume_seconds"] = Seconds{counters.resume_time}.count();
   described["moved_out_bytes"] = raw(counters.moved_out);
   described["moved_in_bytes"] = raw(counters.moved_in);
+  described["switches"] = counters.switches;
+  described["wait_seconds"] = Seconds{counters.wait_time}.count();
   return described;
 }
 
@@ -89,6 +91,8 @@ nb::dict describe(const Claim& claim, const LedgerFile& file) {
     orphans.append(nb::make_tuple(owner, raw(range.start), raw(range.end())));
   }
   entry["orphans"] = orphans;
+  entry["activity"] = activity_names.at(raw(usage.activity));
+  entry["takes_turns"] = usage.takes_turns;
   for (const auto& [key, value] : {std::pair{"pid", claim.pid},
                                    {"pid_namespace", claim.pid_namespace},
                                    {"group", claim.group},
@@ -96,7 +100,9 @@ nb::dict describe(const Claim& claim, const LedgerFile& file) {
                                    {"total", raw(claim.total)},
                                    {"reserved", raw(claim.reserved)},
                                    {"held", raw(claim.held)},
-                                   {"paused", raw(claim.paused)},
+                                   {"cap", raw(claim.cap)},
+                                   {"paused", raw(excess(claim.paused, usage.paged_out))},
+                                   {"paged_out", raw(usage.paged_out)},
                                    {"live", raw(usage.live)},
                                    {"spilled", raw(usage.spilled)},
                                    {"peak_live", raw(usage.peak_live)},
@@ -149,7 +155,9 @@ struct HeldLock {
 
 const Part ledger_part{[](nb::module_& core) {
   nb::module_ module = core.def_submodule("ledger");
-  module.def("check_budget", [](const nb::bytes& budget) { parse_amount(text_of(budget)); }, "budget"_a);
+  module.def(
+      "check_budget", [](const nb::bytes& budget, const std::string& what) { parse_amount(text_of(budget), what); },
+      "budget"_a, "what"_a = "the budget");
   module.def("check_fit", check_fit, "budget"_a, "gpu"_a.none());
   module.def("reserve", reserve, "kind"_a, "index"_a.none(), "budget"_a.none(), "gpu"_a.none());
   module.def(

@@ -103,9 +103,11 @@ struct Interrupted : std::exception {};
 
 }  // namespace
 
-ledger::Deadline interruptible(double seconds) {
-  return handles_signals() ? ledger::Deadline{seconds, run_handlers} : ledger::Deadline{seconds};
+void run_signal_handlers() {
+  if (handles_signals()) run_handlers();
 }
+
+ledger::Deadline interruptible(double seconds) { return ledger::Deadline{seconds, run_signal_handlers}; }
 
 void all_or_nothing(const std::function<void(const std::function<void()>& checkpoint)>& transaction) {
   if (!handles_signals()) {

@@ -1,4 +1,4 @@
-// Long calls and Python's signal handlers. Call both functions without the GIL.
+// Long calls and Python's signal handlers. Call these functions without the GIL.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,9 @@
 #include "runtime/waiting.h"
 
 namespace pagewell::bindings {
+
+/// On the main thread alone. It throws what a handler raises.
+void run_signal_handlers();
 
 /// For a wait that runs the handlers between its tries, and ends if one raises.
 ledger::Deadline interruptible(double seconds);

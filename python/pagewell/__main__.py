@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_WITH_A_VALUE = ("--report", "--budget", "--replace", "--name", "--large-blocks")
+_WITH_A_VALUE = ("--report", "--budget", "--replace", "--name", "--large-blocks", "--slice")
 
 
 def _rejoin_budget(words: list[str]) -> list[str]:
@@ -33,7 +33,7 @@ def main() -> None:
                 report = Path(file)
             case ["--budget" | "--name" | "--large-blocks" as option, text, *rest]:
                 options[option[2:].replace("-", "_")] = text
-            case ["--spill" | "--explain" | "--gate" | "--all-memory" as option, *rest]:
+            case ["--spill" | "--explain" | "--gate" | "--all-memory" | "--take-turns" as option, *rest]:
                 options[option[2:].replace("-", "_")] = True
             case ["--replace", names, *rest]:
                 options["replace"].append(names)

@@ -1,6 +1,7 @@
 """The command line. Each command loads its own code late, so that none pays for the others."""
 
 import contextlib
+import enum
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -62,12 +63,22 @@ def run(
     gate: Annotated[
         bool | None,
         typer.Option(
-            "--gate/--no-gate", show_default=False, help="See all GPU work: paused tensors can be used, and more."
+            "--gate/--no-gate", show_default=False, help="Insist on the gate in front of the driver, or leave it out."
         ),
     ] = None,
     all_memory: Annotated[
-        bool, typer.Option("--all-memory", help="Serve cudaMalloc too, for any CUDA program. Implies --gate.")
+        bool, typer.Option("--all-memory", help="Serve cudaMalloc too, for any CUDA program.")
     ] = False,
+    take_turns: Annotated[
+        bool,
+        typer.Option(
+            "--take-turns", help="Share the GPU with programs that do not fit beside it. Implies --all-memory."
+        ),
+    ] = False,
+    slice_seconds: Annotated[
+        float | None,
+        typer.Option("--slice", metavar="SECONDS", help="A busy turn's length. By default, 16 times that of a switch."),
+    ] = None,
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="What `top` and `metrics` call the command's processes."),
@@ -98,8 +109,45 @@ def run(
         explain=explain,
         gate=gate,
         all_memory=all_memory,
+        take_turns=take_turns,
+        slice_seconds=slice_seconds,
     )
     launch.run(command, options, report)
+
+
+_Pids = Annotated[
+    list[int], typer.Argument(metavar="PID...", min=1, help="Processes, or `run`s for all of their commands.")
+]
+
+
+class _Keep(enum.Enum):
+    host = "host"
+    disk = "disk"
+
+
+@app.command()
+def pause(
+    pids: _Pids,
+    keep: Annotated[_Keep, typer.Option(help="Where the contents wait.")] = _Keep.host,
+    release: Annotated[bool, typer.Option("--release", help="Give up the CUDA context too.")] = False,
+) -> None:
+    """Move processes' GPU memory out. Their CPU threads run on, and their GPU calls wait for `resume`."""
+    from pagewell import _outside
+
+    raise typer.Exit(_outside.pause(pids, keep is _Keep.disk, release))
+
+
+@app.command()
+def resume(
+    pids: _Pids,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for room.")] = 0,
+) -> None:
+    """Bring paused processes' GPU memory back."""
+    from pagewell import _outside
+
+    if not timeout >= 0:
+        raise typer.BadParameter("Give seconds, from zero to inf.", param_hint="--timeout")
+    raise typer.Exit(_outside.resume(pids, timeout))
 
 
 _Snapshots = Annotated[

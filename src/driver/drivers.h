@@ -38,8 +38,14 @@ std::optional<int> find_cuda_device(const std::string& uuid);
 /// Has the driver of that device refuse every call from now on, since the program is destroying its context.
 void close_cuda_device(int index);
 
-/// Whether the heap serves the program's own CUDA allocations too, through the gate.
-bool heap_serves_all_memory();
+/// The `Driver::uuid` of a visible device. It creates no context.
+std::string cuda_uuid(int index);
+
+/// Has NVIDIA's driver take another process's contexts off their devices, or put them back. Each does nothing if that
+/// is done already, and throws if the driver will not.
+void release_cuda_contexts(int pid);
+void restore_cuda_contexts(int pid);
+bool lacks_cuda_contexts(int pid);
 
 /// While one lives, what this thread allocates through CUDA comes from the driver, even where the heap serves such
 /// calls.

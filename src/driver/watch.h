@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/barrier.h"
 #include "base/units.h"
 
 namespace pagewell {
@@ -35,6 +36,9 @@ class Watch {
   virtual std::uint64_t unlisted_work() = 0;
   /// Runs `step` while the process queues no work. False, and not run, if that cannot be had almost at once.
   virtual bool while_quiet(const std::function<void()>& step) = 0;
+  /// Holds the whole process's work, on every device. Null if there is no way to learn that a device has finished but
+  /// to wait for it.
+  virtual Door* door() { return nullptr; }
 
   /// Zero while no graph is being captured. The warm path reads it.
   [[nodiscard]] virtual const std::atomic<int>& captures() const = 0;

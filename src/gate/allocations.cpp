@@ -9,6 +9,7 @@
 #include "gate/callers.h"
 #include "gate/captures.h"
 #include "gate/hooks.h"
+#include "gate/room.h"
 #include "gate/streams.h"
 #include "gate/usage.h"
 
@@ -43,9 +44,10 @@ const bool all_memory = std::getenv("PAGEWELL_RUN_ALL_MEMORY") != nullptr;
 
 bool serves(const std::optional<Context>& context) {
   if (!all_memory || passing_through || !context || !context->primary) return false;
+  const int device = context->device;
   auto& served = the<Served>();
   const MutexLock lock{served.mutex};
-  return !served.reset_devices.contains(context->device);
+  return !served.reset_devices.contains(device);
 }
 
 /// Their memory goes to network cards and other processes in ways that the heap cannot follow.
@@ -166,8 +168,6 @@ CUresult allocate_in_order(Call call, CUdeviceptr* start, Bytes size, CUstream g
 
 }  // namespace
 
-bool serves_all_memory() { return all_memory; }
-
 bool pass_through(bool on) { return std::exchange(passing_through, on); }
 
 std::optional<Range> find_served(Address address) {
@@ -198,7 +198,7 @@ CUresult on_MemAlloc(Call call, CUdeviceptr* start, std::size_t size) {
   if (start == nullptr || size == 0 || !context) return call();
   std::string library = calling_library();
   if (serves(context) && !keeps_its_own_memory(library)) return serve(context->device, start, Bytes{size}, {});
-  const CUresult result = call();
+  const CUresult result = with_room(call, context->device, Bytes{size});
   if (result == CUDA_SUCCESS) count_allocation(*context, {Address{*start}, Bytes{size}}, std::move(library));
   return result;
 }

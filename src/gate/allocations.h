@@ -14,7 +14,6 @@ void stop_serving(int device);
 
 // `Gate` describes these.
 
-bool serves_all_memory();
 bool pass_through(bool on);
 
 }  // namespace pagewell::gate

@@ -16,25 +16,23 @@ namespace {
 
 extern "C" [[gnu::visibility("default")]] const pagewell::gate::Gate* pagewell_gate() {
   using namespace pagewell::gate;
+  using pagewell::Barrier;
   // A call that takes longer is waiting for the device, and so has queued its work.
   static constexpr std::chrono::seconds longest_call{5};
-  static constexpr Gate table{
-      .version = interface_version,
-      .driver_symbol = driver_symbol,
-      .connect = [] { return load_client() != nullptr; },
-      .follow = follow,
-      .list_streams = list_streams,
-      .unlisted_work = unlisted_work,
-      .captures = &open_captures,
-      .hold_captures = hold_captures,
-      .release_captures = release_captures,
-      .close = [](std::chrono::microseconds patience) { return the<Barrier>().close(patience); },
-      .open = [] { the<Barrier>().open(); },
-      .watch = watch,
-      .await_calls = [] { the<Barrier>().await_calls(longest_call); },
-      .list_libraries = list_libraries,
-      .serves_all_memory = serves_all_memory,
-      .pass_through = pass_through};
+  static constexpr Gate table{.version = interface_version,
+                              .driver_symbol = driver_symbol,
+                              .connect = [] { return load_client() != nullptr; },
+                              .follow = follow,
+                              .list_streams = list_streams,
+                              .unlisted_work = unlisted_work,
+                              .captures = &open_captures,
+                              .hold_captures = hold_captures,
+                              .release_captures = release_captures,
+                              .door = []() -> pagewell::Door* { return &the<Barrier>(); },
+                              .watch = watch,
+                              .await_calls = [] { the<Barrier>().await_calls(longest_call); },
+                              .list_libraries = list_libraries,
+                              .pass_through = pass_through};
   return &table;
 }
 

@@ -21,12 +21,13 @@ struct Executables {
 constexpr std::array possible_addresses{Range{.start = Address{raw(4_GiB)}, .size = Bytes{std::uint64_t{1} << 56U}}};
 
 template <class Parameters>
-void name_kernel(Named& named, const Parameters& node) {
-  CUfunction kernel = node.func;
-  if constexpr (requires { node.kern; }) {
-    if (kernel == nullptr) kernel = reinterpret_cast<CUfunction>(node.kern);
+void name_kernel(Named& named, const Parameters* node) {
+  if (node == nullptr) return;
+  CUfunction kernel = node->func;
+  if constexpr (requires { node->kern; }) {
+    if (kernel == nullptr) kernel = reinterpret_cast<CUfunction>(node->kern);
   }
-  name_parameters(named, kernel, node.kernelParams, node.extra);
+  name_parameters(named, kernel, node->kernelParams, node->extra);
 }
 
 void name_graph(Named& named, CUgraph graph);
@@ -36,7 +37,7 @@ void name_node(Named& named, CUgraphNode node) {
   PAGEWELL_DRIVER(cuGraphNodeGetType, node, &type);
   if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
     CUDA_KERNEL_NODE_PARAMS kernel{};
-    if (PAGEWELL_DRIVER(cuGraphKernelNodeGetParams, node, &kernel) == CUDA_SUCCESS) name_kernel(named, kernel);
+    if (PAGEWELL_DRIVER(cuGraphKernelNodeGetParams, node, &kernel) == CUDA_SUCCESS) name_kernel(named, &kernel);
   } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
     CUDA_MEMCPY3D copy{};
     if (PAGEWELL_DRIVER(cuGraphMemcpyNodeGetParams, node, &copy) == CUDA_SUCCESS) named.add_arguments(&copy);
@@ -63,7 +64,7 @@ void name_graph(Named& named, CUgraph graph) {
 
 /// Makes the call, and then notes what `node` of the executable names, or with none what all of it does.
 CUresult change(Call call, const CUgraphExec* executable, CUgraphNode node, Naming naming) {
-  const CUresult result = call();
+  const CUresult result = use_memory(call, naming);
   if (result != CUDA_SUCCESS || client() == nullptr || !client()->has_regions()) return result;
   Named named{possible_addresses};
   naming(named);
@@ -95,12 +96,12 @@ CUresult on_GraphExecChildGraphNodeSetParams(Call call, CUgraphExec executable, 
 
 CUresult on_GraphExecKernelNodeSetParams(Call call, CUgraphExec executable, CUgraphNode node,
                                          const CUDA_KERNEL_NODE_PARAMS_v1* parameters) {
-  return change(call, &executable, node, [&](Named& named) { name_kernel(named, *parameters); });
+  return change(call, &executable, node, [&](Named& named) { name_kernel(named, parameters); });
 }
 
 CUresult on_GraphExecKernelNodeSetParams(Call call, CUgraphExec executable, CUgraphNode node,
                                          const CUDA_KERNEL_NODE_PARAMS_v2* parameters) {
-  return change(call, &executable, node, [&](Named& named) { name_kernel(named, *parameters); });
+  return change(call, &executable, node, [&](Named& named) { name_kernel(named, parameters); });
 }
 
 CUresult on_GraphExecMemcpyNodeSetParams(Call call, CUgraphExec executable, CUgraphNode node,
@@ -110,15 +111,15 @@ CUresult on_GraphExecMemcpyNodeSetParams(Call call, CUgraphExec executable, CUgr
 
 CUresult on_GraphExecMemsetNodeSetParams(Call call, CUgraphExec executable, CUgraphNode node,
                                          const CUDA_MEMSET_NODE_PARAMS* parameters) {
-  return change(call, &executable, node, [&](Named& named) { named.add(parameters->dst); });
+  return change(call, &executable, node, [&](Named& named) { named.add_arguments(parameters); });
 }
 
 CUresult on_GraphExecNodeSetParams(Call call, CUgraphExec executable, CUgraphNode node,
                                    const CUgraphNodeParams* parameters) {
   return change(call, &executable, node, [&](Named& named) {
-    if (parameters->type == CU_GRAPH_NODE_TYPE_KERNEL) name_kernel(named, parameters->kernel);
-    if (parameters->type == CU_GRAPH_NODE_TYPE_MEMCPY) named.add_arguments(&parameters->memcpy.copyParams);
-    if (parameters->type == CU_GRAPH_NODE_TYPE_MEMSET) named.add(parameters->memset.dst);
+    if (parameters == nullptr) return;
+    named.add_arguments(parameters);
+    if (parameters->type == CU_GRAPH_NODE_TYPE_KERNEL) name_kernel(named, &parameters->kernel);
     if (parameters->type == CU_GRAPH_NODE_TYPE_GRAPH) name_graph(named, parameters->graph.graph);
   });
 }

@@ -47,6 +47,8 @@ CUresult enter(const Hook& hook, Call call, const Arguments&... arguments) noexc
     return apply_hook(hook, call, arguments...);
   } catch (const std::bad_alloc&) {
     return CUDA_ERROR_OUT_OF_MEMORY;
+  } catch (const Barrier::Abandoned&) {
+    return CUDA_ERROR_DEINITIALIZED;
   }
 }
 
@@ -62,6 +64,12 @@ CUresult on_GetProcAddress(Call call, const char* name, void** function, int ver
 CUresult on_CtxDestroy(Call call, CUcontext context);
 CUresult on_DevicePrimaryCtxRelease(Call call, CUdevice device);
 CUresult on_DevicePrimaryCtxReset(Call call, CUdevice device);
+
+// room.cpp
+
+CUresult on_DevicePrimaryCtxRetain(Call call, const CUcontext* context, CUdevice device);
+/// Any call that may load code onto the device.
+CUresult on_load(Call call);
 
 // streams.cpp
 
@@ -150,6 +158,8 @@ CUresult on_PointerGetAttribute(Call call, void* value, CUpointer_attribute attr
 CUresult on_PointerGetAttributes(Call call, unsigned count, const CUpointer_attribute* attributes, void** values,
                                  CUdeviceptr address);
 CUresult on_MemRetainAllocationHandle(Call call, const CUmemGenericAllocationHandle* handle, void* address);
+CUresult on_MemGetHandleForAddressRange(Call call, void* handle, CUdeviceptr start, std::size_t size);
+CUresult on_PointerSetAttribute(Call call, const void* value, CUpointer_attribute attribute, CUdeviceptr address);
 CUresult on_IpcGetMemHandle(Call call, CUipcMemHandle* handle, CUdeviceptr address);
 CUresult on_IpcOpenMemHandle(Call call, CUdeviceptr* start, const CUipcMemHandle& handle);
 CUresult on_IpcCloseMemHandle(Call call, CUdeviceptr start);
@@ -158,6 +168,12 @@ CUresult on_IpcCloseMemHandle(Call call, CUdeviceptr start);
 template <class... Arguments>
 CUresult on_work(Call call, const Arguments&... arguments) {
   return queue_work(call, stream_among(arguments...), [&](Named& named) { named.add_arguments(arguments...); });
+}
+
+/// Any other call that needs what it names to be mapped.
+template <class... Arguments>
+CUresult on_use(Call call, const Arguments&... arguments) {
+  return use_memory(call, [&](Named& named) { named.add_arguments(arguments...); });
 }
 
 // NOLINTEND(readability-identifier-naming)

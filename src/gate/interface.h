@@ -1,20 +1,20 @@
 // What the gate and the heap offer each other. They are separate libraries, each with its own C++ runtime, so only
-// plain values pass between them, and no call throws. Any thread may call.
+// plain values and interfaces pass between them, and no call throws. Any thread may call.
 #pragma once
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
 
+#include "base/barrier.h"
 #include "base/units.h"
 
 namespace pagewell::gate {
 
 /// Rises with every change to this file. Libraries that disagree leave each other alone.
-inline constexpr int interface_version = 1;
+inline constexpr int interface_version = 2;
 
 /// The driver's. Zero is the default stream.
 enum class StreamHandle : std::uintptr_t {};
@@ -53,9 +53,8 @@ struct Gate {
   bool (*hold_captures)(int device);
   void (*release_captures)(int device);
 
-  /// Holds every call that queues work, until `open`. False, and open again, if calls under way take longer than that.
-  bool (*close)(std::chrono::microseconds patience);
-  void (*open)();
+  /// Every call that queues work, starts a capture or needs mapped memory passes through it.
+  Door* (*door)();
 
   /// From now on, a call that names one of these addresses goes to `Client::touch` first. They replace the device's
   /// earlier ones, and do not overlap. False if the host is out of memory.
@@ -65,8 +64,6 @@ struct Gate {
 
   /// The device memory that each library has taken from the driver itself.
   void (*list_libraries)(int device, void (*visit)(void* state, const char* name, Bytes size), void* state);
-  /// Whether the heap serves `cuMemAlloc` and its kin.
-  bool (*serves_all_memory)();
   /// While it is on, this thread's allocations go to the driver whatever the options say. Returns the earlier setting.
   bool (*pass_through)(bool on);
 };
@@ -86,6 +83,10 @@ struct Client {
   void (*free)(int device, Address address, std::optional<Order> order);
   DeviceMemory (*memory)(int device, DeviceMemory whole);
   Outcome (*grant)(int device, int peer);
+  /// Waits for the process's turn, and has neighbours page out `size` and more until `retry` returns true.
+  void (*make_room)(int device, Bytes size, bool (*retry)(void* state), void* state);
+  /// Something that the heap cannot follow may map these pages, so they must not be paged out.
+  void (*expose)(Range range);
 
   /// The block on the heap's pages, or the opened handle, that covers the address.
   std::optional<Range> (*find)(Address address);

@@ -24,6 +24,16 @@ void note_test_for_pages(CUdeviceptr address) {
   if (!walks_pages && !find_served(Address{address}) && find_block(address)) walks_pages = true;
 }
 
+/// The caller is about to map these pages elsewhere, or have a network card do so.
+CUresult expose(Call call, Range range) {
+  const auto exposing = [&] {
+    const CUresult result = call();
+    if (result == CUDA_SUCCESS && client() != nullptr) client()->expose(range);
+    return result;
+  };
+  return on_use(Call{false, exposing}, CUdeviceptr{raw(range.start)});
+}
+
 void amend(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
   if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) {
     // Its type is `bool` in some callers and `int` in others, and the driver has written a zero.
@@ -40,8 +50,7 @@ void amend(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
 }  // namespace
 
 CUresult on_MemGetAddressRange(Call call, CUdeviceptr* start, std::size_t* size, CUdeviceptr address) {
-  if (const CUresult touched = touch(address); touched != CUDA_SUCCESS) return touched;
-  const CUresult result = call();
+  const CUresult result = on_use(call, address);
   if (result != CUDA_SUCCESS) return result;
   const std::optional<Range> block = walks_pages ? find_served(Address{address}) : find_block(address);
   if (block && start != nullptr) *start = raw(block->start);
@@ -56,8 +65,7 @@ CUresult on_PointerGetAttribute(Call call, void* value, CUpointer_attribute attr
 /// Triton, for one, checks each pointer in this way before it launches a kernel.
 CUresult on_PointerGetAttributes(Call call, unsigned count, const CUpointer_attribute* attributes, void** values,
                                  CUdeviceptr address) {
-  if (const CUresult touched = touch(address); touched != CUDA_SUCCESS) return touched;
-  const CUresult result = call();
+  const CUresult result = on_use(call, address);
   for (unsigned index = 0; index < count && result == CUDA_SUCCESS; ++index) {
     amend(values[index], attributes[index], address);
   }
@@ -66,11 +74,21 @@ CUresult on_PointerGetAttributes(Call call, unsigned count, const CUpointer_attr
 
 CUresult on_MemRetainAllocationHandle(Call call, const CUmemGenericAllocationHandle* handle, void* address) {
   if (find_served(to_address(address))) return CUDA_ERROR_INVALID_VALUE;  // As for the memory that it stands in for.
-  const CUresult result = call();
+  const CUresult result = expose(call, {to_address(address), 1_B});
   if (result != CUDA_SUCCESS) return result;
   count_reference(*handle);
   note_test_for_pages(raw(to_address(address)));
   return result;
+}
+
+CUresult on_MemGetHandleForAddressRange(Call call, void* /*handle*/, CUdeviceptr start, std::size_t size) {
+  return expose(call, {Address{start}, Bytes{size}});
+}
+
+/// Its one attribute comes before a network card's use of the whole allocation.
+CUresult on_PointerSetAttribute(Call call, const void* /*value*/, CUpointer_attribute /*attribute*/,
+                                CUdeviceptr address) {
+  return expose(call, find_block(address).value_or(Range{Address{address}, 1_B}));
 }
 
 CUresult on_IpcGetMemHandle(Call call, CUipcMemHandle* handle, CUdeviceptr address) {

@@ -5,6 +5,7 @@
 
 #include "gate/callers.h"
 #include "gate/hooks.h"
+#include "gate/room.h"
 
 namespace pagewell::gate {
 namespace {
@@ -79,8 +80,9 @@ void list_libraries(int device, void (*visit)(void* state, const char* name, Byt
 
 CUresult on_MemCreate(Call call, const CUmemGenericAllocationHandle* handle, std::size_t size,
                       const CUmemAllocationProp* properties) {
-  const CUresult result = call();
-  if (result != CUDA_SUCCESS || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) return result;
+  if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) return call();
+  const CUresult result = with_room(call, properties->location.id, Bytes{size});
+  if (result != CUDA_SUCCESS) return result;
   std::string library = calling_library();
   auto& usage = the<Usage>();
   const MutexLock lock{usage.mutex};

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <map>
 
+#include "base/finally.h"
 #include "gate/captures.h"
 #include "gate/hooks.h"
+#include "gate/room.h"
 #include "gate/streams.h"
 
 namespace pagewell::gate {
@@ -60,13 +62,49 @@ class Watch {
   std::uint64_t changes_ PAGEWELL_GUARDED_BY(mutex_) = 0;
 };
 
+CUresult into_the_driver(Call call) {
+  inside_the_driver = true;
+  const Finally back{[] { inside_the_driver = false; }};
+  return call();
+}
+
 CUresult pass_on(Call call, CUstream stream) {
   const bool listed = note_work(stream);
-  inside_the_driver = true;
-  const CUresult result = call();
-  inside_the_driver = false;
+  const CUresult result = into_the_driver(call);
   if (!listed) note_unlisted_work();
   return result;
+}
+
+/// Runs `step` inside the barrier, once what it names is in memory.
+template <class Step>
+CUresult once_in_memory(const Step& step, CUstream stream, Naming naming) {
+  bool driver_ran_out = false;
+  const auto run = [&] {
+    const CUresult result = step();
+    driver_ran_out = result == CUDA_ERROR_OUT_OF_MEMORY;
+    return result;
+  };
+  const auto pass = [&] {
+    for (std::optional<std::uint64_t> excused;;) {
+      Watch::Sighting sighting;
+      {
+        // A pause sets the watch and then waits for the passes, so it either is seen here or sees this work.
+        const Barrier::Pass inside{the<Barrier>()};
+        if (!the<Watch>().any()) [[likely]] {
+          return run();
+        }
+        sighting = the<Watch>().look(naming);
+        // If the heap changed nothing for these addresses, their blocks are gone. Captured work does not run now.
+        if (sighting.addresses.empty() || sighting.changes == excused || is_capturing(stream)) return run();
+      }
+      if (const Outcome outcome = client()->touch(sighting.addresses); outcome != Outcome::done) {
+        return result_of(outcome);
+      }
+      excused = sighting.changes;
+    }
+  };
+  const CUresult result = pass();
+  return driver_ran_out ? retry_with_room(Call{false, pass}) : result;
 }
 
 }  // namespace
@@ -108,30 +146,11 @@ bool watch(int device, std::span<const Range> ranges) {
 
 CUresult queue_work(Call call, CUstream stream, Naming naming) {
   stream = call.resolve(stream);
-  for (std::optional<std::uint64_t> excused;;) {
-    Watch::Sighting sighting;
-    {
-      // A pause sets the watch and then waits for the passes, so it either is seen here or sees this work.
-      const Barrier::Pass pass{the<Barrier>()};
-      if (!the<Watch>().any()) [[likely]] {
-        return pass_on(call, stream);
-      }
-      sighting = the<Watch>().look(naming);
-      // If the heap changed nothing for these addresses, their blocks are gone. Captured work does not run now.
-      if (sighting.addresses.empty() || sighting.changes == excused || is_capturing(stream)) {
-        return pass_on(call, stream);
-      }
-    }
-    if (const Outcome outcome = client()->touch(sighting.addresses); outcome != Outcome::done)
-      return result_of(outcome);
-    excused = sighting.changes;
-  }
+  return once_in_memory([&] { return pass_on(call, stream); }, stream, naming);
 }
 
-CUresult touch(CUdeviceptr address) {
-  if (!the<Watch>().any()) return CUDA_SUCCESS;
-  const std::vector<Address> paused = the<Watch>().look([&](Named& named) { named.add(address); }).addresses;
-  return paused.empty() ? CUDA_SUCCESS : result_of(client()->touch(paused));
+CUresult use_memory(Call call, Naming naming) {
+  return once_in_memory([&] { return into_the_driver(call); }, nullptr, naming);
 }
 
 CUresult on_MemcpyBatchAsync(Call call, const CUdeviceptr* to, const CUdeviceptr* from, const std::size_t* /*sizes*/,

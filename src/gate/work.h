@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "gate/barrier.h"
+#include "base/barrier.h"
 #include "gate/next.h"
 
 namespace pagewell::gate {
@@ -47,6 +47,11 @@ class Named {
       add(raw(to_address(argument)));
     } else if constexpr (requires { argument->srcDevice + argument->dstDevice; }) {
       if (argument != nullptr) add_ends(*argument);
+    } else if constexpr (requires { argument->dst + argument->elementSize; }) {
+      if (argument != nullptr) add(argument->dst);
+    } else if constexpr (requires { argument->memcpy.copyParams.srcDevice + argument->memset.dst; }) {
+      if (argument != nullptr && argument->type == CU_GRAPH_NODE_TYPE_MEMCPY) add_ends(argument->memcpy.copyParams);
+      if (argument != nullptr && argument->type == CU_GRAPH_NODE_TYPE_MEMSET) add(argument->memset.dst);
     }
   }
 
@@ -94,8 +99,8 @@ CUstream stream_among(const Arguments&... arguments) {
 
 /// Passes the call on, once the gate is open and what it names is in memory. `stream` is as the program gave it.
 CUresult queue_work(Call call, CUstream stream, Naming naming);
-/// For a call that queues nothing, but needs the address to be mapped.
-CUresult touch(CUdeviceptr address);
+/// The same for a call that queues nothing, but that the driver refuses or answers wrongly for unmapped addresses.
+CUresult use_memory(Call call, Naming naming);
 
 bool watch(int device, std::span<const Range> ranges);
 

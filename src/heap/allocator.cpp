@@ -35,7 +35,7 @@ class Allocator::Visit {
 
 Allocator::Allocator(HeapLock& lock, Driver& driver, Lanes& lanes, Pools& pools, Blocks& blocks, Slots& slots,
                      IdlePages& idle, Supplier& supplier, Segments& segments, Reclaimer& reclaimer, Mover& mover,
-                     Quota& quota, Fences& fences, Captures& captures, Stats& stats)
+                     Quota& quota, Fences& fences, Captures& captures, Stats& stats, Barrier& barrier)
     : lock_{&lock},
       driver_{&driver},
       capabilities_{driver.capabilities()},
@@ -51,7 +51,8 @@ Allocator::Allocator(HeapLock& lock, Driver& driver, Lanes& lanes, Pools& pools,
       quota_{&quota},
       fences_{&fences},
       captures_{&captures},
-      stats_{&stats} {}
+      stats_{&stats},
+      barrier_{&barrier} {}
 
 // The warm path: no driver call, no event and no host allocation
 
@@ -104,7 +105,22 @@ Address Allocator::hand_out(Span& block, const Request& request) noexcept {
 // With room to grow
 
 [[gnu::noinline]] Address Allocator::allocate_slowly(Pending pending) {
+  RoomSeeker seeker{quota_->turns()};
+  do {
+    if (const Address address = try_slowly(pending); address != Address{}) return address;
+  } while (await_turn(pending, seeker));
+
+  const Barrier::Pass paged_in{*barrier_};
+  const Finally settle{[this] { mover_->settle_frees(); }};
+  const Address address = spill(pending);
+  if (address == Address{}) refuse(pending.request, pending.cause);
+  return address;
+}
+
+/// Zero if the device has no room.
+Address Allocator::try_slowly(Pending& pending) {
   const Request& request = pending.request;
+  const Barrier::Pass paged_in{*barrier_};
   fences_->note({driver_, request.stream});
   fences_->tick(request.stream.handle);
   if (request.region != RegionId{}) attempt([this] { reclaimer_->sweep(); });  // It can do without.
@@ -127,7 +143,8 @@ Address Allocator::place(Arena& arena, const Pending& pending) {
                   .caller = request.stream.handle,
                   .block = pending.size,
                   .margin = request.margin,
-                  .outside_captures = request.outside_captures};
+                  .outside_captures = request.outside_captures,
+                  .borrows = pending.borrows};
   if (arena.source != nullptr) {
     {
       const Locked locked{*lock_};
@@ -177,9 +194,24 @@ Address Allocator::place_at_the_limit(Lane& lane, Arena& first, Pending& pending
       budget->ask_neighbours(round_up(pending.size, first.page_size) + first.page_size)) {
     address = place_in_any_arena(lane, first, pending);
   }
-  if (address == Address{}) address = spill(pending);
-  if (address == Address{}) refuse(pending.request, pending.cause);
   return address;
+}
+
+/// Whether to try again, after other programs have made room.
+bool Allocator::await_turn(Pending& pending, RoomSeeker& seeker) {
+  if (!seeker.can_wait()) return false;
+  // Each end of the block may take a page more, or share one that is there.
+  const Bytes ends = capabilities_.large_page * 2;
+  Bytes idle{};
+  {
+    const Locked locked{*lock_};
+    const Bytes under_caps = quota_->room_under_caps();
+    if (pending.effort == Effort::waiting) idle = stats_->idle_bytes;
+    if (pending.size + capabilities_.small_page > under_caps + idle) return false;
+  }
+  if (!seeker.wait(std::max(excess(pending.size, idle + ends), 1_B), excess(pending.size, idle) + ends)) return false;
+  pending.borrows = seeker.borrows();
+  return true;
 }
 
 /// Another arena may have a hole, or room for its size of page, where the first has not.

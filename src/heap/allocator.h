@@ -18,7 +18,7 @@ class Allocator {
 
   Allocator(HeapLock& lock, Driver& driver, Lanes& lanes, Pools& pools, Blocks& blocks, Slots& slots, IdlePages& idle,
             Supplier& supplier, Segments& segments, Reclaimer& reclaimer, Mover& mover, Quota& quota, Fences& fences,
-            Captures& captures, Stats& stats);
+            Captures& captures, Stats& stats, Barrier& barrier);
 
   /// The size is not zero.
   Address allocate(const Request& request) PAGEWELL_UNLOCKED;
@@ -32,6 +32,7 @@ class Allocator {
     const Request& request;
     Bytes size;  // Rounded.
     Effort effort = Effort::usual;
+    bool borrows = false;
     std::string cause{};  // Of the refusal that the error will name.
   };
 
@@ -39,6 +40,8 @@ class Allocator {
   Address hand_out(Span& block, const Request& request) noexcept PAGEWELL_LOCKED;
 
   Address allocate_slowly(Pending pending) PAGEWELL_UNLOCKED;
+  Address try_slowly(Pending& pending) PAGEWELL_UNLOCKED;
+  bool await_turn(Pending& pending, RoomSeeker& seeker) PAGEWELL_UNLOCKED;
   Address place(Arena& arena, const Pending& pending) PAGEWELL_UNLOCKED;
   Address place_at_the_limit(Lane& lane, Arena& first, Pending& pending) PAGEWELL_UNLOCKED;
   Address place_in_any_arena(Lane& lane, Arena& first, Pending& pending) PAGEWELL_UNLOCKED;
@@ -64,6 +67,7 @@ class Allocator {
   Fences* fences_;
   Captures* captures_;
   Stats* stats_;
+  Barrier* barrier_;
   std::atomic<SpillNotice> spill_notice_{nullptr};
   bool at_the_limit_ PAGEWELL_RECORD = false;  // A request has the turn and may be waiting. The others queue behind it.
 };

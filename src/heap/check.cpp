@@ -83,7 +83,6 @@ Bytes check_slots(Extent& extent, const std::vector<std::uint32_t>& blocks, cons
     if (slot.page == nullptr) continue;
     require(slot.page->state == Page::State::busy && totals.backing.insert(slot.page).second, "a page backs one slot");
     require(slot.page->home == Site{&extent, slot.view, index}, "a busy page is shown at its slot");
-    require(slot.page->tier == Tier::device || extent.arena->spills, "only a lane for spilling has host pages");
     backed += slot.page->size;
   }
   for (const View& view : extent.views) require(view.mappings.size() == extent.slots.size(), "views cover the slots");
@@ -128,12 +127,18 @@ void check_pages(const Capabilities& capabilities, const PageTable& table, const
   Bytes idle{};
   Bytes on_host{};
   Bytes idle_on_host{};
+  Bytes out{};
   std::size_t mappings = 0;
   for (const Page& page : table.pages()) {
     const bool busy = page.state == Page::State::busy;
     (page.tier == Tier::device ? held : on_host) += page.size;
     if (!busy) (page.tier == Tier::device ? idle : idle_on_host) += page.size;
     mappings += page.sites.size();
+    if (page.absence && page.absence->released) {
+      out += page.size;
+      require(page.tier == Tier::device && page.absence->unmapped.size() == page.sites.size(),
+              "a page that is out is the device's, and is mapped nowhere");
+    }
     require(page.state != Page::State::in_transit, "no page is in transit outside the turn");
     require(busy == totals.backing.contains(&page), "a busy page backs a slot");
     require(capabilities.aliasing || page.sites.size() <= 1, "only a driver that can alias does");
@@ -151,6 +156,7 @@ void check_pages(const Capabilities& capabilities, const PageTable& table, const
   require(totals.paused == stats.paused_bytes && totals.pinned == stats.pinned_bytes, "paused and pinned bytes add up");
   require(mappings == totals.mappings && mappings == table.mappings(), "pages and views agree on the mappings");
   require(idle + idle_on_host == listed && idle == stats.idle_bytes, "idle bytes add up");
+  require(out == stats.paged_out_bytes, "paged-out bytes add up");
   require(raw(held) == stats.held_bytes.all.current, "held bytes add up");
 }
 

@@ -7,6 +7,7 @@
 #include "heap/inspect.h"
 #include "heap/leases.h"
 #include "heap/scrubber.h"
+#include "move/pager.h"
 
 namespace pagewell {
 
@@ -36,25 +37,21 @@ struct Heap::Parts {
   Segments segments{lock, *driver, pools, picker, slots, addresses, quota, fences, captures, journal, stats};
   Reclaimer reclaimer{lock, lanes, pools, table, idle, slots, segments, addresses, quota, fences};
 
+  Pager pager{lock,      *driver, table,
+              reclaimer, quota,   fences,
+              captures,  stats,   [this]() PAGEWELL_LOCKED { return leases.pages(); }};
+  Barrier& barrier = pager.barrier();
   Residency residency{lock, lanes, supplier, table, idle, slots, journal};
-  Mover mover{lock,
-              *driver,
-              lanes,
-              residency,
-              slots,
-              reclaimer,
-              quota,
-              fences,
-              captures,
-              stats,
-              [this](RegionId region) PAGEWELL_LOCKED { return leases.holders(region); }};
+  Mover mover{lock,     *driver,   lanes,   residency,
+              slots,    reclaimer, quota,   fences,
+              captures, stats,     barrier, [this](RegionId region) PAGEWELL_LOCKED { return leases.holders(region); }};
 
   Blocks blocks{lock, slots, quota, fences, journal, stats};
   Leases leases{lanes, blocks, slots};
   Scrubber scrubber{lock, *driver, blocks, leases, fences, captures};
   Checkpoints checkpoints{capabilities, lanes, blocks, slots};
-  Allocator allocator{lock,     *driver,   lanes, pools, blocks, slots,    idle, supplier,
-                      segments, reclaimer, mover, quota, fences, captures, stats};
+  Allocator allocator{lock,     *driver,   lanes, pools, blocks, slots,    idle,  supplier,
+                      segments, reclaimer, mover, quota, fences, captures, stats, barrier};
 };
 
 namespace {
@@ -92,6 +89,7 @@ Heap::~Heap() {
 
 Driver& Heap::driver() const { return *parts_->driver; }
 Mover& Heap::mover() const { return parts_->mover; }
+Pager& Heap::pager() const { return parts_->pager; }
 
 // Blocks
 
@@ -203,6 +201,7 @@ std::optional<Allocation> Heap::allocation_at(Address address, bool by_page) con
 }
 
 std::optional<Lease> Heap::lease(Address address, std::string holder) {
+  const Barrier::Pass paged_in{parts_->barrier};
   for (Parts& heap = *parts_;; heap.mover.await()) {
     const Locked locked{heap.lock};
     Span* const block = heap.leases.block_around(address);
@@ -212,6 +211,7 @@ std::optional<Lease> Heap::lease(Address address, std::string holder) {
 }
 
 std::optional<Lease> Heap::lease_pool_pages(Address address, std::string holder) {
+  const Barrier::Pass paged_in{parts_->barrier};
   for (Parts& heap = *parts_;; heap.mover.await()) {
     const Locked locked{heap.lock};
     const std::optional<Site> site = site_at(heap.lanes, address);
@@ -234,7 +234,19 @@ void Heap::end_lease(LeaseId id) noexcept {
   finish_frees();
 }
 
+void Heap::expose(Range range) {
+  const Locked locked{parts_->lock};
+  const std::optional<Site> first = site_at(parts_->lanes, range.start);
+  if (!first) return;
+  const Extent& extent = *first->extent;
+  const SlotRange slots = extent.slots_under(range.start - extent.views[first->view].base, std::max(range.size, 1_B));
+  for (std::uint32_t slot = slots.first; slot <= slots.last && extent.backed(slot); ++slot) {
+    extent.slots[slot].page->exposed = true;
+  }
+}
+
 void Heap::scrub_around(Address address, std::chrono::steady_clock::time_point deadline) {
+  const Barrier::Pass paged_in{parts_->barrier};
   const Finally settle{[this] { finish_frees(); }};  // Blocks that it held may have been freed meanwhile.
   parts_->scrubber.scrub_around(address, deadline);
 }
@@ -243,6 +255,7 @@ void Heap::scrub_around(Address address, std::chrono::steady_clock::time_point d
 
 void Heap::trim(std::optional<PoolId> only) {
   if (parts_->captures.under_way()) return;
+  const Barrier::Pass paged_in{parts_->barrier};
   const Finally settle{[this] { parts_->mover.settle_frees(); }};
   parts_->blocks.collect_all();
   parts_->reclaimer.trim(only);
@@ -251,6 +264,8 @@ void Heap::trim(std::optional<PoolId> only) {
 }
 
 bool Heap::spare_idle() {
+  const Barrier::Pass paged_in{parts_->barrier, std::try_to_lock};
+  if (!paged_in) return true;  // The pager gives them up.
   finish_frees();
   return parts_->reclaimer.spare_idle();
 }
@@ -270,9 +285,15 @@ void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
   parts_->allocator.notify_of_spills(notify);
 }
 
-bool Heap::stock_host_page(Bytes wanted) { return parts_->table.stock_host_page(wanted); }
+bool Heap::stock_host_page(Bytes wanted) {
+  const Barrier::Pass paged_in{parts_->barrier, std::try_to_lock};
+  return paged_in && parts_->table.stock_host_page(wanted);
+}
 
-void Heap::release_host_pages() { parts_->reclaimer.release_host_pages(); }
+void Heap::release_host_pages() {
+  const Barrier::Pass paged_in{parts_->barrier, std::try_to_lock};
+  if (paged_in) parts_->reclaimer.release_host_pages();
+}
 
 Bytes Heap::unspill() {
   finish_frees();
@@ -287,9 +308,12 @@ void Heap::set_budget(Budget* budget) {
   report_paused();
 }
 
+void Heap::set_turns(Turns* turns) { parts_->quota.set_turns(turns); }
+
 void Heap::report_paused() noexcept { parts_->mover.settle(); }
 
 void Heap::grant(int peer) {
+  const Barrier::Pass paged_in{parts_->barrier};
   const InTurn turn{parts_->lock};
   parts_->table.grant(peer);
 }
@@ -359,6 +383,8 @@ std::vector<Address> Heap::restore_pool(PoolId id, std::span<const Block> blocks
 
 void Heap::begin_capture(std::optional<StreamRef> origin) { parts_->captures.begin(origin); }
 void Heap::end_capture(std::optional<StreamRef> origin) { parts_->captures.end(origin); }
+
+bool Heap::capturing() const { return parts_->captures.under_way(); }
 
 bool Heap::between_captures(const std::function<void()>& step) {
   const Captures::Hold hold = parts_->captures.hold();

@@ -18,6 +18,8 @@
 namespace pagewell {
 
 class Mover;
+class Pager;
+class Turns;
 
 /// Any thread may call any method. A call that throws `Error` has lost nothing, and the heap goes on working.
 class Heap {
@@ -31,6 +33,8 @@ class Heap {
   [[nodiscard]] Driver& driver() const;
   /// For pausing and resuming.
   [[nodiscard]] Mover& mover() const;
+  /// For paging the whole heap out. Meanwhile the methods that need its pages wait.
+  [[nodiscard]] Pager& pager() const;
 
   // Blocks
 
@@ -71,6 +75,8 @@ class Heap {
   std::optional<Lease> lease_again(Address address, std::uint64_t serial, std::string holder);
   /// The holder's work on the block has finished.
   void end_lease(LeaseId id) noexcept;
+  /// Keeps the pages under these addresses from being paged out, for as long as they have blocks.
+  void expose(Range range);
   /// Zeroes what belongs to no block in the pages of the owned block that starts at `address`, once no work can be
   /// using it. It gives up at `deadline` and during a capture, and leaves the pages of pools and segments alone.
   void scrub_around(Address address, std::chrono::steady_clock::time_point deadline);
@@ -100,6 +106,8 @@ class Heap {
   /// Null for none. It outlives its use, and is asked at once for what the heap holds: `Code::out_of_memory` if it
   /// refuses.
   void set_budget(Budget* budget);
+  /// With `turns`, a request that lacks room waits for other programs to make it. It outlives its use.
+  void set_turns(Turns* turns);
   /// Tells the budget again what is paused.
   void report_paused() noexcept;
   /// Lets device number `peer` use all present and future pages.
@@ -132,6 +140,7 @@ class Heap {
   /// Comes just before `origin` starts to capture. If that stream is named, a capture that fails needs no end.
   void begin_capture(std::optional<StreamRef> origin = {});
   void end_capture(std::optional<StreamRef> origin = {});
+  [[nodiscard]] bool capturing() const;
   /// Runs `step` unless a capture is under way, and lets none begin meanwhile. It does not take the heap's lock.
   bool between_captures(const std::function<void()>& step);
 

@@ -1,7 +1,5 @@
 #include "heap/leases.h"
 
-#include <set>
-
 namespace pagewell {
 
 Span* Leases::block_around(Address address) {
@@ -77,6 +75,17 @@ void Leases::end(LeaseId id) noexcept {
 std::size_t Leases::size() const {
   const auto on_block = [](const auto& entry) { return entry.second.block != nullptr; };
   return static_cast<std::size_t>(std::ranges::count_if(leases_, on_block));
+}
+
+std::set<const Page*> Leases::pages() const {
+  std::set<const Page*> pages;
+  for (const auto& [id, lease] : leases_) {
+    const Extent& extent = *lease.extent;
+    if (extent.arena->source != nullptr) continue;
+    const auto [first, last] = lease.block ? extent.slots_under(lease.block->offset, lease.block->size) : lease.slots;
+    for (std::uint32_t slot = first; slot <= last; ++slot) pages.insert(extent.slots[slot].page);
+  }
+  return pages;
 }
 
 std::uint32_t Leases::holds_on(const Extent& extent, std::uint32_t slot) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "heap/blocks.h"
@@ -30,6 +31,7 @@ class Leases {
   [[nodiscard]] std::string holders(RegionId region) const PAGEWELL_LOCKED;
   /// Of the leases on blocks.
   [[nodiscard]] std::size_t size() const PAGEWELL_LOCKED;
+  [[nodiscard]] std::set<const Page*> pages() const PAGEWELL_LOCKED;
   /// How many leases on a pool's pages hold the slot.
   [[nodiscard]] std::uint32_t holds_on(const Extent& extent, std::uint32_t slot) const PAGEWELL_LOCKED;
 

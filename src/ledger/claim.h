@@ -60,6 +60,10 @@ struct OrphanedRange {
   friend bool operator==(const OrphanedRange&, const OrphanedRange&) = default;
 };
 
+/// Only the gate can tell.
+enum class Activity : std::uint8_t { unknown, running, idle, waiting, paged_out, paused };
+inline constexpr std::array activity_names{"unknown", "running", "idle", "waiting", "paged out", "paused"};
+
 /// What changes on the warm path. It is published a moment late, and no share depends on it.
 struct Usage {
   Bytes live{};
@@ -74,6 +78,10 @@ struct Usage {
   Bytes peak_live{};
   Bytes peak_held{};
   Bytes peak_spilled{};
+
+  Bytes paged_out{};  // The claim counts it as paused.
+  Activity activity = Activity::unknown;
+  bool takes_turns = false;
 
   ProcessInfo info{};  // `Member` fills it in.
 };

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/mix.h"
+#include "base/checksum.h"
 
 namespace pagewell::ledger::format {
 namespace {
@@ -45,6 +45,9 @@ struct UsageHead {
   Bytes peak_live;
   Bytes peak_held;
   Bytes peak_spilled;
+  Bytes paged_out;
+  std::uint32_t activity;
+  std::uint32_t takes_turns;
   std::uint32_t uid;
   std::uint32_t rank;
   std::uint64_t orphans;    // How many.
@@ -62,15 +65,6 @@ struct TagFigures {
   Bytes held;
   Bytes paused;
 };
-
-/// Of a record, but for its first word, where the result is kept.
-std::uint64_t checksum(Data record) {
-  std::uint64_t sum = 1;
-  for (std::size_t at = sizeof sum; at < record.size(); at += sizeof sum) {
-    sum = mix(sum + value_in<std::uint64_t>(record.subspan(at)));
-  }
-  return sum;
-}
 
 void append(std::vector<std::byte>& to, Data bytes) { std::ranges::copy(bytes, std::back_inserter(to)); }
 
@@ -179,6 +173,9 @@ std::vector<std::byte> encode(const Usage& usage, std::uint64_t process, std::ui
                        .peak_live = usage.peak_live,
                        .peak_held = usage.peak_held,
                        .peak_spilled = usage.peak_spilled,
+                       .paged_out = usage.paged_out,
+                       .activity = raw(usage.activity),
+                       .takes_turns = usage.takes_turns ? 1U : 0U,
                        .uid = usage.info.uid.value_or(unknown_number),
                        .rank = usage.info.rank.value_or(unknown_number),
                        .orphans = orphans,
@@ -193,14 +190,18 @@ std::optional<Copy<Usage>> decode_usage(Data bytes, std::uint64_t process) {
   if (head.process != process || head.size < sizeof head || head.size > bytes.size()) return {};
   const Data whole = bytes.first(head.size);
   if (head.checksum != checksum(whole)) return {};
-  Usage usage{.live = head.live,
-              .idle = head.idle,
-              .spilled = head.spilled,
-              .tags = {},
-              .peak_live = head.peak_live,
-              .peak_held = head.peak_held,
-              .peak_spilled = head.peak_spilled,
-              .info = {.uid = if_known(head.uid), .rank = if_known(head.rank)}};
+  Usage usage{
+      .live = head.live,
+      .idle = head.idle,
+      .spilled = head.spilled,
+      .tags = {},
+      .peak_live = head.peak_live,
+      .peak_held = head.peak_held,
+      .peak_spilled = head.peak_spilled,
+      .paged_out = head.paged_out,
+      .activity = head.activity < activity_names.size() ? static_cast<Activity>(head.activity) : Activity::unknown,
+      .takes_turns = head.takes_turns != 0,
+      .info = {.uid = if_known(head.uid), .rank = if_known(head.rank)}};
   Data rest = whole.subspan(sizeof head);
   for (std::string* text : {&usage.info.name, &usage.info.slurm_job, &usage.info.pod}) *text = take_text(rest);
   while (usage.orphans.size() < head.orphans && !rest.empty()) usage.orphans.push_back(take_value<OrphanedRange>(rest));

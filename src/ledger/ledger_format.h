@@ -13,7 +13,7 @@
 
 namespace pagewell::ledger {
 
-inline constexpr std::uint64_t layout_version = 3;
+inline constexpr std::uint64_t layout_version = 4;
 inline constexpr std::size_t most_processes = 1024;
 
 namespace format {
@@ -31,7 +31,7 @@ inline constexpr std::size_t file_page = 4096;
 inline constexpr std::size_t entry_size = 256;
 inline constexpr std::size_t slot_size = 2 * entry_size;
 inline constexpr std::size_t usage_size = raw(64_KiB);  // Of one copy, with what comes before it.
-inline constexpr std::size_t tally_size = 136;          // Of one copy.
+inline constexpr std::size_t tally_size = 168;          // Of one copy.
 
 /// A byte for each slot, set when it is first used. A count would have many writers, and a late one could lower it.
 constexpr std::size_t mark_offset(std::size_t slot) { return sizeof(Header) + slot; }

@@ -92,11 +92,19 @@ void Member::attach(Driver& driver, std::function<void()> forked) {
 }
 
 void Member::reserve(Bytes size, std::uint64_t group) { parts().holdings.reserve(size, group); }
+void Member::cap(Bytes size, std::uint64_t group) {
+  parts().account.change([&](Claim& mine) {
+    mine.cap = size;
+    mine.group = group;
+  });
+}
+
 Bytes Member::reserved() { return parts().account.mine().reserved; }
 Shares Member::shares() { return parts().account.shares(); }
 
 bool Member::take(Bytes size) { return parts().holdings.take(size); }
 Bytes Member::room() { return parts().holdings.room(); }
+Bytes Member::room_under_cap() { return shares().room_under_own_cap(); }
 std::string Member::refusal(Bytes size) { return shares().shortage(size); }
 bool Member::capped() { return parts().account.mine().cap != 0_B; }
 

@@ -36,6 +36,8 @@ class Member : public Budget {
   /// Makes `size` the cap and the reservation of `group`, or with zero, ends both. `Code::out_of_memory`, with no
   /// change, if it does not fit.
   void reserve(Bytes size, std::uint64_t group);
+  /// The cap alone, for a process that takes turns: it gets its room when its turn comes.
+  void cap(Bytes size, std::uint64_t group);
   [[nodiscard]] Bytes reserved();
   /// As they are now.
   Shares shares();
@@ -45,6 +47,7 @@ class Member : public Budget {
   void mark_external(Bytes size) noexcept override;
   void give_external(Bytes size) noexcept override;
   Bytes room() override;
+  Bytes room_under_cap() override;
   std::string refusal(Bytes size) override;
   bool capped() override;
   bool ask_neighbours(Bytes size) override;

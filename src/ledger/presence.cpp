@@ -26,9 +26,14 @@ std::uint64_t new_identity() { return random_number(); }
 
 std::uint64_t process_identity() { return process_local<Identity>().value; }
 
+std::uint64_t own_pid_namespace() {
+  struct stat space{};
+  return stat("/proc/self/ns/pid", &space) == 0 ? space.st_ino : 0;
+}
+
 Claim first_claim(std::uint64_t process, Bytes total, std::string_view name) {
   Claim claim{.process = process, .group = process, .pid = static_cast<std::uint64_t>(getpid()), .total = total};
-  if (struct stat space{}; stat("/proc/self/ns/pid", &space) == 0) claim.pid_namespace = space.st_ino;
+  claim.pid_namespace = own_pid_namespace();
   name.copy(claim.name.data(), claim.name.size());
   // That may have cut a character in half, and the name goes into messages.
   std::ranges::replace_if(claim.name, [](unsigned char byte) { return byte >= 0x80; }, '?');

@@ -14,6 +14,9 @@ std::uint64_t new_identity();
 /// This process's own, which a fork renews.
 std::uint64_t process_identity();
 
+/// Zero if it is unknown.
+std::uint64_t own_pid_namespace();
+
 /// A claim to nothing, which says who this process is.
 Claim first_claim(std::uint64_t process, Bytes total, std::string_view name);
 

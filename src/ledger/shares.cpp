@@ -134,6 +134,10 @@ Bytes Shares::room(std::optional<Bytes> free) const {
   return std::min(std::max(promised, open), granted + room_under_cap(mine, ours));
 }
 
+Bytes Shares::room_under_own_cap() const {
+  return excess(mine.floor, mine.held) + room_under_cap(mine, groups_of(with(others, mine))[mine.group]);
+}
+
 bool Shares::admit(const Claim& wish) const {
   Claims ahead = others;
   for (Claim& other : ahead) {
@@ -161,7 +165,7 @@ std::vector<Claim> Shares::worth_asking(std::optional<Bytes> free) const {
 }
 
 std::string Shares::shortage(Bytes size) const {
-  if (size > excess(mine.floor, mine.held) + room_under_cap(mine, groups_of(with(others, mine))[mine.group])) {
+  if (size > room_under_own_cap()) {
     return concat("that would pass this process's budget of ", mine.cap);
   }
   if (mine.reserved != 0_B && mine.lent != 0_B) return "other processes have the share that its paused regions lent";

@@ -28,6 +28,8 @@ struct Shares {
   /// How much more this process may hold. Given what the device has `free`, it also leaves the others' reservations
   /// whole against memory that no heap counts.
   [[nodiscard]] Bytes room(std::optional<Bytes> free = {}) const;
+  /// The same, if other groups held nothing.
+  [[nodiscard]] Bytes room_under_own_cap() const;
   /// What other groups have been promised and do not hold yet.
   [[nodiscard]] Bytes owed_to_others() const;
   /// Whether `mine` may become `wish`, behind the processes that began to wait earlier.

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <utility>
-#include "base/random.h"
 
 namespace pagewell {
 
-Backup::Backup(Driver& driver, std::unique_ptr<Store> store)
-    : driver_{&driver}, store_{std::move(store)}, seed_{random_number()} {}
+Backup::Backup(Driver& driver, std::unique_ptr<Store> store, std::uint64_t seed)
+    : driver_{&driver}, store_{std::move(store)}, seed_{seed} {}
 
 std::vector<Fingerprint> Backup::fingerprints(std::span<const LivePage> pages) {
   std::vector<Range> ranges(pages.size());
@@ -18,23 +17,35 @@ std::vector<Fingerprint> Backup::fingerprints(std::span<const LivePage> pages) {
 void Backup::save(std::span<const LivePage> pages, bool for_keeps, const std::function<void()>& meanwhile) {
   if (!store_ || pages.empty()) return;
   if (!store_->writable()) clear();
-  std::vector<std::optional<Fingerprint>> now(pages.size());
-  if (for_keeps || !saved_.empty() || store_->exposed_to_damage()) std::ranges::copy(fingerprints(pages), now.begin());
-
+  if (!for_keeps && saved_.empty() && !store_->exposed_to_damage()) return write(pages, {}, meanwhile);
+  const std::vector<Fingerprint> now = fingerprints(pages);
   std::vector<LivePage> changed;
+  std::vector<Fingerprint> contents;
+  for (std::size_t index = 0; index < pages.size(); ++index) {
+    if (is_current(pages[index].id, now[index])) continue;
+    changed.push_back(pages[index]);
+    contents.push_back(now[index]);
+  }
+  write(changed, contents, meanwhile);
+}
+
+bool Backup::is_current(SlotId slot, Fingerprint contents) const {
+  const auto old = saved_.find(slot);
+  return old != saved_.end() && !old->second.viewed && old->second.fingerprint == contents;
+}
+
+void Backup::write(std::span<const LivePage> pages, std::span<const Fingerprint> contents,
+                   const std::function<void()>& meanwhile) {
   try {
     for (std::size_t index = 0; index < pages.size(); ++index) {
-      const LivePage& page = pages[index];
-      const auto old = saved_.find(page.id);
-      if (old != saved_.end() && !old->second.viewed && old->second.fingerprint == now[index]) continue;
-      changed.push_back(page);
-      Saved& saved = saved_[page.id];
-      size_ += page.range.size - std::exchange(saved.size, page.range.size);
-      saved.fingerprint = now[index];
+      const Bytes size = pages[index].range.size;
+      Saved& saved = saved_[pages[index].id];
+      size_ += size - std::exchange(saved.size, size);
+      saved.fingerprint = contents.empty() ? std::nullopt : std::optional{contents[index]};
     }
-    store_->write(changed, meanwhile);
+    store_->write(pages, meanwhile);
   } catch (...) {
-    for (const LivePage& page : changed) drop(page.id);
+    for (const LivePage& page : pages) drop(page.id);
     throw;
   }
 }
@@ -81,10 +92,7 @@ void Backup::drop(SlotId slot) noexcept {
 }
 
 void Backup::drop_all_but(std::span<const LivePage> pages) noexcept {
-  for (auto at = saved_.begin(); at != saved_.end();) {
-    const SlotId slot = (at++)->first;
-    if (!std::ranges::binary_search(pages, slot, {}, &LivePage::id)) drop(slot);
-  }
+  drop_if([&](SlotId slot) { return !std::ranges::binary_search(pages, slot, {}, &LivePage::id); });
 }
 
 void Backup::clear() noexcept {

@@ -41,8 +41,11 @@ void warn_if_in_memory(int descriptor, const std::string& folder) {
 
 }  // namespace
 
-BackupFile::BackupFile(std::string folder)
-    : folder_{std::move(folder)}, forks_at_birth_{forks}, descriptor_{open_nameless(folder_)} {
+BackupFile::BackupFile(std::string folder, bool inheritable)
+    : folder_{std::move(folder)},
+      inheritable_{inheritable},
+      forks_at_birth_{forks},
+      descriptor_{open_nameless(folder_)} {
   if (descriptor_ < 0) fail("create");
   direct_ = fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
   warn_if_in_memory(descriptor_, folder_);
@@ -52,7 +55,7 @@ BackupFile::~BackupFile() { close(descriptor_); }
 
 void BackupFile::note_fork() { ++forks; }
 
-bool BackupFile::shared_by_fork() const { return forks != forks_at_birth_; }
+bool BackupFile::shared_by_fork() const { return inheritable_ && forks != forks_at_birth_; }
 
 void BackupFile::fail(const char* action) const {
   const std::string reason = std::generic_category().message(errno);

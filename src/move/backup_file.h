@@ -11,7 +11,8 @@ namespace pagewell {
 /// Offsets, sizes and addresses are multiples of 4 KiB. Reads and writes may come from several threads at once.
 class BackupFile {
  public:
-  explicit BackupFile(std::string folder);
+  /// Unless it is `inheritable`, a forked child never reads it.
+  BackupFile(std::string folder, bool inheritable);
   BackupFile(const BackupFile&) = delete;
   BackupFile& operator=(const BackupFile&) = delete;
   ~BackupFile();
@@ -32,6 +33,7 @@ class BackupFile {
   void leave_cache(Bytes offset, Bytes size) const;
 
   std::string folder_;
+  bool inheritable_;
   std::uint64_t forks_at_birth_;
   int descriptor_;
   bool direct_;

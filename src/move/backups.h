@@ -26,11 +26,8 @@ class Backups {
   Backup& of(RegionId region, Keep keep) {
     if (Backup* const backup = find(region)) return *backup;
     std::unique_ptr<Store> store;
-    if (keep == Keep::host) {
-      const auto make = driver_->copier().host_memory_migrates() ? make_pinned_store : make_host_store;
-      store = make(*driver_, *captures_);
-    }
-    if (keep == Keep::disk) store = make_disk_store(*driver_, [this] { return folder_; });
+    if (keep == Keep::host) store = make_memory_store(*driver_, *captures_);
+    if (keep == Keep::disk) store = make_disk_store(*driver_, [this] { return folder_; }, Heirs::forked_children);
     used_ = true;
     return of_regions_.try_emplace(region, *driver_, std::move(store)).first->second;
   }

@@ -13,7 +13,8 @@ namespace {
 
 class DiskStore final : public Store {
  public:
-  DiskStore(Driver& driver, std::function<std::string()> folder) : driver_{&driver}, folder_{std::move(folder)} {}
+  DiskStore(Driver& driver, std::function<std::string()> folder, Heirs heirs)
+      : driver_{&driver}, folder_{std::move(folder)}, heirs_{heirs} {}
 
   [[nodiscard]] bool exposed_to_damage() const override { return true; }
   [[nodiscard]] bool writable() const override { return !file_ || !file_->shared_by_fork(); }
@@ -78,7 +79,7 @@ class DiskStore final : public Store {
   };
 
   void make_room(std::span<const LivePage> pages) {
-    if (!file_) file_ = std::make_unique<BackupFile>(folder_());
+    if (!file_) file_ = std::make_unique<BackupFile>(folder_(), heirs_ == Heirs::forked_children);
     const Bytes old_end = end_;
     for (const LivePage& page : pages) {
       if (places_.contains(page.id)) continue;
@@ -95,6 +96,7 @@ class DiskStore final : public Store {
 
   Driver* driver_;
   std::function<std::string()> folder_;
+  Heirs heirs_;
   std::unique_ptr<BackupFile> file_;
   std::map<SlotId, FileRange> places_;
   std::multimap<Bytes, Bytes> vacant_;  // Sizes, and offsets that dropped pages left.
@@ -104,8 +106,8 @@ class DiskStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> make_disk_store(Driver& driver, std::function<std::string()> folder) {
-  return std::make_unique<DiskStore>(driver, std::move(folder));
+std::unique_ptr<Store> make_disk_store(Driver& driver, std::function<std::string()> folder, Heirs heirs) {
+  return std::make_unique<DiskStore>(driver, std::move(folder), heirs);
 }
 
 }  // namespace pagewell

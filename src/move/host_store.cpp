@@ -44,12 +44,13 @@ class HostStore final : public Store {
     for (const LivePage& page : pages) admit(page);
 
     const Finally nothing_running{[&] { attempt([&] { copier().finish(); }); }};
-    in_parallel(pages.size(), [&](std::size_t /*worker*/, std::size_t index) {
+    const auto copy = [&](std::size_t /*worker*/, std::size_t index) {
       const LivePage& page = pages[index];
       if (fresh[index] != 0 && pinning_) prefault(copy_of(page));
       pin(page);
       copier().copy_to_host(copy_of(page).start, page.range);
-    });
+    };
+    in_parallel(pages.size(), copy, pinning_ && growth == 0_B ? 1 : most_workers);  // Queueing copies takes no time.
     meanwhile();
     copier().finish();
   }

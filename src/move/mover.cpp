@@ -1,13 +1,11 @@
 #include "move/mover.h"
 
-#include <deque>
-
 #include "move/transaction.h"
 
 namespace pagewell {
 
 Mover::Mover(HeapLock& lock, Driver& driver, Lanes& lanes, Residency& residency, Slots& slots, Reclaimer& reclaimer,
-             Quota& quota, Fences& fences, Captures& captures, Stats& stats, Holders holders)
+             Quota& quota, Fences& fences, Captures& captures, Stats& stats, Barrier& barrier, Holders holders)
     : lock_{&lock},
       driver_{&driver},
       lanes_{&lanes},
@@ -18,46 +16,51 @@ Mover::Mover(HeapLock& lock, Driver& driver, Lanes& lanes, Residency& residency,
       fences_{&fences},
       captures_{&captures},
       stats_{&stats},
+      barrier_{&barrier},
       holders_{std::move(holders)},
       touches_{lanes},
       backups_{driver, captures} {}
 
+void Mover::in_turn(std::span<Mover* const> movers, const std::function<void(std::deque<Transaction>&)>& transact) {
+  std::vector<RoomSeeker> seekers;
+  for (const Mover* mover : movers) seekers.emplace_back(mover->quota_->turns());
+  for (;;) {
+    std::deque<Transaction> all;
+    try {
+      return transact(all);
+    } catch (const Error& error) {
+      if (error.code() != Code::out_of_memory) throw;
+      std::vector<Bytes> lacking(movers.size());
+      std::ranges::transform(all, lacking.begin(), &Transaction::lacking);
+      all.clear();
+      bool any = false;
+      for (std::size_t index = 0; index < movers.size(); ++index) {
+        if (lacking[index] == 0_B) continue;
+        any = seekers[index].wait(lacking[index], lacking[index]) && !seekers[index].borrows();
+        if (!any) throw;
+      }
+      if (!any) throw;
+    }
+  }
+}
+
 void Mover::move(std::span<Mover* const> movers, Direction direction, std::span<const Cargo> cargo,
                  const std::string& folder, const std::function<void()>& checkpoint) {
-  std::deque<Transaction> all;
-  for (Mover* mover : movers) {
-    all.emplace_back(*mover).refuse_captures();
-    all.back().freeze(direction, cargo, folder);
-  }
-  // Each step is done on every device before the next, since a peer's kernels may be using a device's pages.
-  try {
-    for (const auto step : {&Transaction::wait_for_device, &Transaction::require_room, &Transaction::start_copies,
-                            &Transaction::finish_copies}) {
-      for (Transaction& one : all) (one.*step)();
-      if (checkpoint) checkpoint();
+  in_turn(movers, [&](std::deque<Transaction>& all) {
+    for (Mover* mover : movers) {
+      all.emplace_back(*mover).refuse_captures();
+      all.back().freeze(direction, cargo, folder);
     }
-  } catch (...) {
-    for (Transaction& one : all) one.roll_back();
-    throw;
-  }
-  for (Transaction& one : all) one.commit();
-  for (const Transaction& one : all) one.count();
+    Transaction::carry_out(all, checkpoint);
+  });
 }
 
 std::vector<RegionId> Mover::wake(std::span<const Address> addresses, Urgency urgency) {
-  Transaction transaction{*this};
-  const std::vector<RegionId> regions = transaction.freeze_touched(addresses, urgency);
-  if (regions.empty()) return regions;
-  try {
-    if (urgency == Urgency::may_fail) transaction.require_room();
-    transaction.start_copies();
-    transaction.finish_copies();
-  } catch (...) {
-    transaction.roll_back();
-    throw;
-  }
-  transaction.commit();
-  transaction.count();
+  std::vector<RegionId> regions;
+  in_turn(std::array{this}, [&](std::deque<Transaction>& all) {
+    regions = all.emplace_back(*this).freeze_touched(addresses, urgency);
+    if (!regions.empty()) Transaction::carry_out(all, {});
+  });
   return regions;
 }
 
@@ -119,12 +122,14 @@ void Mover::catch_up_and_unlock() noexcept PAGEWELL_UNCHECKED {
     std::optional<std::map<RegionId, Bytes>> sizes;
     attempt([&]() PAGEWELL_REQUIRES(mutex_) { sizes = backups_.sizes(); });
     Bytes paused{};
+    Bytes out{};
     {
       const Locked locked{*lock_};
       if (sizes) backup_sizes_.swap(*sizes);
       paused = stats_->paused_bytes;
+      out = stats_->paged_out_bytes;
     }
-    if (Budget* const budget = quota_->budget()) budget->note_paused(paused);
+    if (Budget* const budget = quota_->budget()) budget->note_paused(paused + out);
     // Ranges of freed blocks do no harm, but while there are any, each launch is examined.
     if (guarding_ && paused == 0_B) attempt([this]() PAGEWELL_REQUIRES(mutex_) { update_guard(); });
     mutex_.unlock();

@@ -4,10 +4,12 @@
 // for a batch of pages at most, and never during a copy.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <string>
 
+#include "base/barrier.h"
 #include "move/backups.h"
 #include "move/discard.h"
 #include "move/touches.h"
@@ -34,7 +36,7 @@ class Mover {
   using Holders = std::function<std::string(RegionId)>;
 
   Mover(HeapLock& lock, Driver& driver, Lanes& lanes, Residency& residency, Slots& slots, Reclaimer& reclaimer,
-        Quota& quota, Fences& fences, Captures& captures, Stats& stats, Holders holders);
+        Quota& quota, Fences& fences, Captures& captures, Stats& stats, Barrier& barrier, Holders holders);
 
   /// Pauses or resumes the regions on every device, all or nothing. It waits for the devices' queued work, and refuses
   /// during a capture. `movers` are always in the same order, and `folder` is for backup files. `checkpoint` runs after
@@ -76,6 +78,8 @@ class Mover {
   class Session;
   class Transaction;
 
+  /// Runs `transact`, and if that lacks room in a heap that takes turns, waits for the room and runs it again.
+  static void in_turn(std::span<Mover* const> movers, const std::function<void(std::deque<Transaction>&)>& transact);
   /// Tells the driver's `Guard` which addresses cannot be used now.
   void update_guard() PAGEWELL_REQUIRES(mutex_);
   void catch_up() noexcept PAGEWELL_REQUIRES(mutex_);
@@ -91,6 +95,7 @@ class Mover {
   Fences* fences_;
   Captures* captures_;
   Stats* stats_;
+  Barrier* barrier_;
   Holders holders_;
   Touches touches_;
 

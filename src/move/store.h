@@ -1,4 +1,4 @@
-// Where the contents of paused pages wait. Only the thread that holds the mover calls it.
+// Where the contents of paused pages wait. One thread at a time calls it.
 #pragma once
 
 #include <functional>
@@ -54,8 +54,15 @@ class Store {
 std::unique_ptr<Store> make_host_store(Driver& driver, Captures& captures);
 /// In its place, where `Copier::host_memory_migrates`.
 std::unique_ptr<Store> make_pinned_store(Driver& driver, Captures& captures);
+/// Whichever of those two suits the machine.
+inline std::unique_ptr<Store> make_memory_store(Driver& driver, Captures& captures) {
+  return (driver.copier().host_memory_migrates() ? make_pinned_store : make_host_store)(driver, captures);
+}
+
+/// Who else may come to read a file.
+enum class Heirs : std::uint8_t { none, forked_children };
 /// `folder` is asked whenever a file is needed.
-std::unique_ptr<Store> make_disk_store(Driver& driver, std::function<std::string()> folder);
+std::unique_ptr<Store> make_disk_store(Driver& driver, std::function<std::string()> folder, Heirs heirs);
 /// For `pages` at a time, at most `most_workers`. Each `write` replaces all that was saved. Not during a capture, nor
 /// may it be destroyed in one.
 std::unique_ptr<Store> make_staging_store(Driver& driver, std::size_t pages);

@@ -12,7 +12,8 @@ Error capture_under_way(const Driver& driver) {
 
 }  // namespace
 
-Mover::Transaction::Transaction(Mover& mover) : mover_{&mover}, session_{mover}, no_capture_{mover.captures_->hold()} {}
+Mover::Transaction::Transaction(Mover& mover)
+    : mover_{&mover}, paged_in_{*mover.barrier_}, session_{mover}, no_capture_{mover.captures_->hold()} {}
 
 Mover::Transaction::~Transaction() {
   mover_->residency_->thaw(frozen_);
@@ -24,11 +25,28 @@ void Mover::Transaction::refuse_captures() const {
   if (!no_capture_) throw capture_under_way(*mover_->driver_);
 }
 
+/// A touch comes before work that has yet to be queued, on slots that no earlier work uses.
 void Mover::Transaction::wait_for_device() {
-  if (!mover_->fences_->wait()) throw capture_under_way(*mover_->driver_);
+  if (!touch_ && !mover_->fences_->wait()) throw capture_under_way(*mover_->driver_);
 }
 
 // Pause and resume
+
+void Mover::Transaction::carry_out(std::deque<Transaction>& all, const std::function<void()>& checkpoint) {
+  // Each step is done on every device before the next, since a peer's kernels may be using a device's pages.
+  try {
+    for (const auto step : {&Transaction::wait_for_device, &Transaction::require_room, &Transaction::start_copies,
+                            &Transaction::finish_copies}) {
+      for (Transaction& one : all) (one.*step)();
+      if (checkpoint) checkpoint();
+    }
+  } catch (...) {
+    for (Transaction& one : all) one.roll_back();
+    throw;
+  }
+  for (Transaction& one : all) one.commit();
+  for (const Transaction& one : all) one.count();
+}
 
 void Mover::Transaction::refuse_pause_of(RegionId region) {
   if (mover_->lanes_->residence(region, true).paused && !mover_->lanes_->residence(region, false).paused) {
@@ -107,7 +125,7 @@ Bytes Mover::Transaction::room_with_idle_pages() {
 }
 
 void Mover::Transaction::require_room() {
-  if (direction_ == Direction::out) return;
+  if (direction_ == Direction::out || touch_ == Urgency::must_succeed) return;
   Driver& driver = *mover_->driver_;
   // Where pages cost nothing until they are written, the driver will never say no.
   if (driver.capabilities().overcommits && !touch_) {
@@ -131,6 +149,9 @@ void Mover::Transaction::require_room() {
     idle = mover_->stats_->idle_bytes;
     held = mover_->quota_->held();
     limit = mover_->quota_->limit();
+    if (mover_->quota_->turns() != nullptr && needed <= mover_->quota_->room_under_caps() + idle) {
+      lacking_ = excess(needed, idle);
+    }
   }
   Budget* const budget = mover_->quota_->budget();
   if (budget != nullptr) budget->recall(needed, idle);

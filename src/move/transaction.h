@@ -33,21 +33,15 @@ class Mover::Transaction {
   /// `Code::wrong_state` if a capture was under way already.
   void refuse_captures() const;
 
-  // A pause or a resume, in this order
+  // A pause or a resume
 
   void freeze(Direction direction, std::span<const Cargo> cargo, const std::string& folder);
   /// In its place, to bring back only what these addresses need. Returns the regions that have any such slot.
   std::vector<RegionId> freeze_touched(std::span<const Address> addresses, Urgency urgency);
-  void wait_for_device();
-  /// Throws `Code::out_of_memory`, with no change, if the pages of a resume clearly do not fit.
-  void require_room();
-  /// Saves the contents, or maps pages and starts to restore them.
-  void start_copies();
-  void finish_copies();
-  void commit() noexcept;
-  void roll_back() noexcept;
-  /// Tells the budget of a move that was committed.
-  void count() const noexcept;
+  /// The rest, on every device. `checkpoint` is as in `Mover::move`.
+  static void carry_out(std::deque<Transaction>& all, const std::function<void()>& checkpoint);
+  /// After a failure: what the device must have free for this part, if other programs could make that room.
+  [[nodiscard]] Bytes lacking() const { return lacking_; }
 
   /// The whole of an unspill.
   void unspill();
@@ -62,6 +56,19 @@ class Mover::Transaction {
     bool had_backup = false;
   };
 
+  // The steps of `carry_out`
+
+  void wait_for_device();
+  /// Throws `Code::out_of_memory`, with no change, if the pages of a resume clearly do not fit.
+  void require_room();
+  /// Saves the contents, or maps pages and starts to restore them.
+  void start_copies();
+  void finish_copies();
+  void commit() noexcept;
+  void roll_back() noexcept;
+  /// Tells the budget of a move that was committed.
+  void count() const noexcept;
+
   void refuse_pause_of(RegionId region) PAGEWELL_LOCKED;
   Bytes room_with_idle_pages();
   void set_writable(bool writable);
@@ -72,12 +79,14 @@ class Mover::Transaction {
   void restore_swapped(std::span<const HeldSlot> slots);
 
   Mover* mover_;
+  Barrier::Pass paged_in_;
   Session session_;
   Captures::Hold no_capture_;
   Frozen frozen_;
   Direction direction_ = Direction::out;
   std::vector<Part> parts_;
   std::optional<Urgency> touch_;  // Empty unless the regions stay paused.
+  Bytes lacking_{};
   bool started_ = false;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
 };

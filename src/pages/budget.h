@@ -23,6 +23,8 @@ class Budget {
   virtual void give_external(Bytes size) noexcept PAGEWELL_UNLOCKED { give(size); }
   /// The most that `take` would grant now.
   virtual Bytes room() PAGEWELL_UNLOCKED = 0;
+  /// The most that it would if other programs held nothing.
+  virtual Bytes room_under_cap() PAGEWELL_UNLOCKED { return room(); }
   /// Why `take` would refuse `size`. It completes "Tried to allocate 2 GiB, but ...".
   virtual std::string refusal(Bytes size) PAGEWELL_UNLOCKED = 0;
   /// Whether the user has set a cap, and so could raise it.

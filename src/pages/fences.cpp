@@ -319,6 +319,12 @@ bool Fences::devices_finished(Epoch epoch) {
   return true;
 }
 
+void Fences::note_no_work() {
+  const MutexLock lock{mutex_};
+  fenced_ = now_++;
+  if (fenced_ > passed_) passed_ = fenced_;
+}
+
 bool Fences::wait(std::optional<Stream> caller) {
   // The events are this call's own, since other threads go on using the timelines meanwhile.
   std::vector<std::pair<Driver*, Event>> events;

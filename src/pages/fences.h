@@ -63,6 +63,8 @@ class Fences {
   void cover_external_streams() PAGEWELL_UNLOCKED;
   /// Whether those events have finished. The epoch has then passed. False during a capture.
   bool devices_finished(Epoch epoch) PAGEWELL_UNLOCKED;
+  /// The caller knows that no device has any work, so the current epoch passes with no event.
+  void note_no_work() PAGEWELL_UNLOCKED;
   /// Blocks until the current epoch has passed. False, at once, during a capture.
   bool wait(std::optional<Stream> caller = {}) PAGEWELL_UNLOCKED;
   /// Whether `wait` would. It also sees captures that nobody announced, on the streams that can be asked.

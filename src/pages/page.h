@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -18,6 +19,14 @@ inline constexpr Stream no_stream{~std::uintptr_t{0}};
 
 struct IdleList;
 
+/// What a page lacks from the moment that it starts to be paged out until its contents are back.
+struct Absence {
+  SlotId slot;  // Where its contents are filed.
+  Bytes extent_size{};
+  std::vector<Site> unmapped{};  // Those of its sites that the driver does not have.
+  bool released = false;         // Its handle is void.
+};
+
 struct Page {
   enum class State : std::uint8_t {
     idle,
@@ -29,6 +38,7 @@ struct Page {
   Bytes size{};
   Tier tier = Tier::device;
   State state = State::in_transit;
+  bool exposed = false;  // NCCL or a network card may have mapped it since it became busy.
 
   // Unless it is busy. Its stream may use it again at once, and any other once `last_use` has passed.
   Stream stream = no_stream;
@@ -45,6 +55,7 @@ struct Page {
   std::uint64_t search = 0;  // The latest search that chose it, so that none chooses it for two slots.
   Site home;                 // Where snapshots show it: the site of its latest use. Empty if it has none.
   std::vector<Site> sites;   // All its mappings.
+  std::unique_ptr<Absence> absence;
   std::list<Page>::iterator self;
 };
 

@@ -3,6 +3,14 @@
 #include <ranges>
 
 namespace pagewell {
+namespace {
+
+bool is_absent(Site site) {
+  const Absence* const absence = mapping_at(site).page->absence.get();
+  return absence != nullptr && std::ranges::count(absence->unmapped, site) != 0;
+}
+
+}  // namespace
 
 PageTable::PageTable(HeapLock& lock, Driver& driver, Quota& quota, IdlePages& idle, Fences& fences, Journal& journal,
                      Stats& stats)
@@ -31,14 +39,14 @@ Page& PageTable::add(PageHandle handle, Bytes size, Tier tier) {
   return page;
 }
 
-void PageTable::create(Tier tier, Bytes size, std::size_t count, std::vector<Page*>& pages) {
+void PageTable::create(Tier tier, Bytes size, std::size_t count, std::vector<Page*>& pages, bool borrowed) {
   if (count == 0) return;
   pages.reserve(pages.size() + count);
   if (tier == Tier::device) {
     create_on_device(size, count, pages);
     return;
   }
-  if (stats_->host_held_bytes + size * count > quota_->spill_limit()) {
+  if (!borrowed && stats_->host_held_bytes + size * count > quota_->spill_limit()) {
     throw Error{Code::out_of_memory, "that would pass the limit of ", quota_->spill_limit(),
                 " on host memory (PAGEWELL_SPILL_LIMIT)"};
   }
@@ -110,7 +118,11 @@ void PageTable::map(Site first, std::span<Page* const> pages) {
 }
 
 void PageTable::forget_mappings(const SiteRun& run) noexcept {
-  for (std::uint32_t index = 0; index < run.count; ++index) std::erase(mapping_at(run[index]).page->sites, run[index]);
+  for (std::uint32_t index = 0; index < run.count; ++index) {
+    Page& page = *mapping_at(run[index]).page;
+    std::erase(page.sites, run[index]);
+    if (page.absence) std::erase(page.absence->unmapped, run[index]);
+  }
   for (std::uint32_t index = 0; index < run.count; ++index) {
     Page& page = *std::exchange(mapping_at(run[index]), {}).page;
     if (page.home != run[index]) continue;
@@ -151,6 +163,87 @@ void PageTable::grant(int peer) {
   call_driver([&] { driver_->grant(peer, ranges); });
 }
 
+// Paging out and in
+
+/// The page has no memory.
+void PageTable::change_tier(Page& page, Tier tier) noexcept {
+  if (page.tier == tier) return;
+  const bool idle = page.state == Page::State::idle;
+  const bool small = page.size == capabilities_.small_page;
+  if (idle) idle_->take(page);
+  page.tier = tier;
+  if (tier == Tier::device) {
+    if (!idle) stats_->spilled_bytes.remove(raw(page.size));
+    stats_->host_held_bytes -= page.size;
+    quota_->charge_limit(page.size);
+    quota_->count_held(small, page.size);
+  } else {
+    if (!idle) stats_->spilled_bytes.add(raw(page.size));
+    stats_->host_held_bytes += page.size;
+    quota_->count_returned(small, page.size);
+    quota_->refund_limit(page.size);
+  }
+  if (idle) idle_->put(page);
+}
+
+void PageTable::page_out(std::span<Page* const> pages) {
+  std::vector<Site> sites;
+  for (Page* page : pages) {
+    page->absence->unmapped.reserve(page->sites.size());
+    std::ranges::remove_copy_if(page->sites, std::back_inserter(sites), is_absent);
+  }
+  for (const SiteRun& run : runs_of(std::move(sites))) {
+    call_driver([&, range = run.range()] { driver_->unmap(range); });
+    for (std::uint32_t index = 0; index < run.count; ++index) {
+      mapping_at(run[index]).page->absence->unmapped.push_back(run[index]);
+    }
+  }
+  Bytes released{};
+  const Finally refund{[&]() PAGEWELL_IN_TURN { quota_->refund_budget(released); }};
+  for (Page* page : pages) {
+    call_driver([&] { driver_->release(page->handle); });
+    page->absence->released = true;
+    released += page->tier == Tier::device ? page->size : 0_B;
+    change_tier(*page, Tier::device);
+    stats_->paged_out_bytes += page->size;
+  }
+}
+
+/// False if there is no room.
+bool PageTable::give_memory(Page& page, Tier tier) {
+  const bool on_device = tier == Tier::device;
+  if (on_device && !quota_->charge_budget(page.size)) return false;
+  try {
+    page.handle =
+        call_driver([&] { return on_device ? driver_->create(page.size) : driver_->create_on_host(page.size); });
+  } catch (const Error& error) {
+    if (on_device) quota_->refund_budget(page.size);
+    if (error.code() != Code::out_of_memory) throw;
+    return false;
+  }
+  page.absence->released = false;
+  stats_->paged_out_bytes -= page.size;
+  change_tier(page, tier);
+  return true;
+}
+
+std::size_t PageTable::page_in(std::span<Page* const> pages, Tier tier) {
+  std::size_t count = 0;
+  std::vector<Site> sites;
+  for (; count < pages.size() && (!pages[count]->absence->released || give_memory(*pages[count], tier)); ++count) {
+    std::ranges::copy(pages[count]->absence->unmapped, std::back_inserter(sites));
+  }
+  for (const SiteRun& run : runs_of(std::move(sites))) {
+    std::vector<PageHandle> handles(run.count);
+    for (std::uint32_t index = 0; index < run.count; ++index) handles[index] = mapping_at(run[index]).page->handle;
+    call_driver([&, range = range_of(run.first)] { driver_->map(range.start, range.size, handles); });
+    for (std::uint32_t index = 0; index < run.count; ++index) {
+      std::erase(mapping_at(run[index]).page->absence->unmapped, run[index]);
+    }
+  }
+  return count;
+}
+
 // Releasing
 
 void PageTable::release_unmapped(std::span<Page* const> pages) {
@@ -162,10 +255,13 @@ void PageTable::release_unmapped(std::span<Page* const> pages) {
   for (; !pages.empty(); pages = pages.subspan(1)) {
     Page& page = *pages.front();
     assert(page.state == Page::State::in_transit && page.sites.empty());
-    call_driver([&] { driver_->release(page.handle); });
+    const bool out = page.absence && page.absence->released;
+    if (!out) call_driver([&] { driver_->release(page.handle); });
     if (page.tier == Tier::device) {
       quota_->count_returned(page.size == capabilities_.small_page, page.size);
-      released += page.size;
+      if (out) quota_->refund_limit(page.size);
+      stats_->paged_out_bytes -= out ? page.size : 0_B;
+      released += out ? 0_B : page.size;
     } else {
       stats_->host_held_bytes -= page.size;
     }
@@ -176,7 +272,12 @@ void PageTable::release_unmapped(std::span<Page* const> pages) {
 void PageTable::release(std::span<Page* const> pages) {
   try {
     std::vector<Site> sites;
-    for (const Page* page : pages) sites.insert(sites.end(), page->sites.begin(), page->sites.end());
+    for (const Page* page : pages) {
+      if (page->absence) {
+        for (const SiteRun& run : runs_of(page->absence->unmapped)) forget_mappings(run);
+      }
+      sites.insert(sites.end(), page->sites.begin(), page->sites.end());
+    }
     unmap(sites);
   } catch (...) {
     for (Page* page : pages | std::views::reverse) idle_->put(*page);

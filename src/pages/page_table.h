@@ -17,8 +17,10 @@ class PageTable {
   PageTable(HeapLock& lock, Driver& driver, Quota& quota, IdlePages& idle, Fences& fences, Journal& journal,
             Stats& stats);
 
-  /// Adds `count` new pages to `pages`, in transit. Of the device's it makes all or none.
-  void create(Tier tier, Bytes size, std::size_t count, std::vector<Page*>& pages) PAGEWELL_IN_TURN;
+  /// Adds `count` new pages to `pages`, in transit. Of the device's it makes all or none. The spill limit does not
+  /// bind host pages that are `borrowed`.
+  void create(Tier tier, Bytes size, std::size_t count, std::vector<Page*>& pages,
+              bool borrowed = false) PAGEWELL_IN_TURN;
   /// Makes one idle host page, unless the host pages would then pass `wanted`. That is slow, so it does not hold the
   /// turn meanwhile.
   bool stock_host_page(Bytes wanted) PAGEWELL_UNLOCKED;
@@ -32,10 +34,16 @@ class PageTable {
   /// Ends the transit of those that did not become busy. They are idle again, or released if they have no address.
   void give_up(std::span<Page* const> pages) noexcept PAGEWELL_IN_TURN;
 
+  /// Takes the memory from pages that have an `absence`, and leaves their records. A host page becomes the device's.
+  void page_out(std::span<Page* const> pages) PAGEWELL_IN_TURN;
+  /// Gives such pages memory of `tier` and all their mappings, as far as it lasts. Returns how many have them.
+  std::size_t page_in(std::span<Page* const> pages, Tier tier) PAGEWELL_IN_TURN;
+
   /// Lets device number `peer` use all present and future mappings.
   void grant(int peer) PAGEWELL_IN_TURN;
 
   [[nodiscard]] const std::list<Page>& pages() const PAGEWELL_LOCKED { return pages_; }
+  [[nodiscard]] std::list<Page>& pages() PAGEWELL_LOCKED { return pages_; }
   [[nodiscard]] std::size_t mappings() const PAGEWELL_LOCKED { return mappings_; }
 
  private:
@@ -47,6 +55,8 @@ class PageTable {
   void create_on_device(Bytes size, std::size_t count, std::vector<Page*>& pages) PAGEWELL_IN_TURN;
   Page& add(PageHandle handle, Bytes size, Tier tier) PAGEWELL_IN_TURN;
   void forget_mappings(const SiteRun& run) noexcept PAGEWELL_IN_TURN;
+  bool give_memory(Page& page, Tier tier) PAGEWELL_IN_TURN;
+  void change_tier(Page& page, Tier tier) noexcept PAGEWELL_IN_TURN;
   void release_unmapped(std::span<Page* const> pages) PAGEWELL_IN_TURN;
 
   HeapLock* lock_;

@@ -62,7 +62,7 @@ void Picker::pick(const Need& need, Tier tier, Bytes size, std::size_t count, st
   if (pages.size() == wanted) return;
   if (tier == Tier::host) {
     take_from_any_stream(need, tier, size, wanted, pages);
-    table_->create(tier, size, wanted - pages.size(), pages);
+    table_->create(tier, size, wanted - pages.size(), pages, need.borrows);
     return;
   }
 

@@ -19,6 +19,7 @@ struct Need {
   Bytes block{};                 // The size that is about to become live.
   Bytes margin{};
   bool outside_captures = false;
+  bool borrows = false;  // Host pages may stand in for the device's, in any lane, until its turn comes.
 };
 
 class Picker {

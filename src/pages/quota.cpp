@@ -53,6 +53,12 @@ Room Quota::room_on_device(Bytes margin) {
   return found;
 }
 
+Bytes Quota::room_under_caps() {
+  Budget* const budget = budget_;
+  const Bytes under_cap = lock_->unlocked([budget] { return budget ? budget->room_under_cap() : Room::unbounded; });
+  return std::min(under_cap, limit_ ? excess(*limit_, charged_) : Room::unbounded);
+}
+
 std::size_t Quota::pages_left(Bytes size, Bytes margin) {
   // Small blocks are used the most for their size, so the last of the device is theirs.
   const Bytes kept = size == capabilities_.small_page ? 0_B : capabilities_.large_page / 2;
@@ -71,10 +77,18 @@ Error Quota::refusal(const Room& room, Bytes size) {
   return Error{Code::out_of_memory, "in a region it must leave memory_margin_bytes free, which is ", room.margin};
 }
 
-void Quota::charge(Bytes size) {
+bool Quota::charge_budget(Bytes size) {
   Budget* const budget = budget_;
-  if (budget != nullptr && !lock_->unlocked([&] { return budget->take(size); })) {
-    if (!may_overdraw_) throw Error{Code::out_of_memory, lock_->unlocked([&] { return budget->refusal(size); })};
+  return budget == nullptr || lock_->unlocked([&] { return budget->take(size); });
+}
+
+void Quota::refund_budget(Bytes size) noexcept {
+  if (Budget* const budget = budget_; budget != nullptr && size != 0_B) lock_->unlocked([&] { budget->give(size); });
+}
+
+void Quota::charge(Bytes size) {
+  if (!charge_budget(size)) {
+    if (!may_overdraw_) throw Error{Code::out_of_memory, lock_->unlocked([&] { return budget()->refusal(size); })};
     overdraft_ += size;
   }
   charged_ += size;
@@ -85,8 +99,7 @@ void Quota::refund(Bytes size) noexcept {
   charged_ -= size;
   const Bytes repaid = std::min(size, overdraft_);
   overdraft_ -= repaid;
-  size -= repaid;
-  if (Budget* const budget = budget_; budget != nullptr && size != 0_B) lock_->unlocked([&] { budget->give(size); });
+  refund_budget(size - repaid);
 }
 
 void Quota::refund_external(Bytes size) noexcept {

@@ -7,6 +7,7 @@
 #include "driver/driver.h"
 #include "pages/budget.h"
 #include "pages/stats.h"
+#include "pages/turns.h"
 
 namespace pagewell {
 
@@ -38,6 +39,9 @@ class Quota {
   /// Moves what is held to the new budget, or throws `Code::out_of_memory`.
   void set_budget(Budget* budget) PAGEWELL_IN_TURN;
   [[nodiscard]] Budget* budget() const { return budget_; }
+  /// Null unless the heap takes turns. It outlives its use.
+  void set_turns(Turns* turns) { turns_ = turns; }
+  [[nodiscard]] Turns* turns() const { return turns_; }
 
   /// While it is on, neither the limit nor the budget refuses. What the budget would have refused is not in the ledger,
   /// and is the first to be refunded.
@@ -48,6 +52,8 @@ class Quota {
   /// By the limit and the budget. Asking the device is slower, and it refuses by itself.
   Room room() PAGEWELL_LOCKED;
   Room room_on_device(Bytes margin = {}) PAGEWELL_LOCKED;
+  /// By the limit and the budget's cap: what no other program could raise.
+  Bytes room_under_caps() PAGEWELL_LOCKED;
   /// How many pages of `size`, new or idle, a block that spills may still get from the device.
   std::size_t pages_left(Bytes size, Bytes margin) PAGEWELL_LOCKED;
   /// Says why `room` lacks `size`. It completes "Tried to allocate 2 GiB, but ...".
@@ -57,6 +63,11 @@ class Quota {
   void charge(Bytes size) PAGEWELL_IN_TURN;
   void refund(Bytes size) noexcept PAGEWELL_IN_TURN;
   void refund_external(Bytes size) noexcept PAGEWELL_IN_TURN;
+  /// The two halves of those, for pages that are out: they count against the limit, and not in the budget.
+  void charge_limit(Bytes size) noexcept PAGEWELL_IN_TURN { charged_ += size; }
+  void refund_limit(Bytes size) noexcept PAGEWELL_IN_TURN { charged_ -= size; }
+  bool charge_budget(Bytes size) PAGEWELL_IN_TURN;
+  void refund_budget(Bytes size) noexcept PAGEWELL_IN_TURN;
   void count_held(bool small, Bytes size) noexcept PAGEWELL_LOCKED;
   void count_returned(bool small, Bytes size) noexcept PAGEWELL_LOCKED;
   [[nodiscard]] Bytes held() const PAGEWELL_LOCKED { return Bytes{stats_->held_bytes.all.current}; }
@@ -83,6 +94,7 @@ class Quota {
   const Bytes device_total_;
   std::atomic<Bytes> spill_limit_{};
   std::atomic<Budget*> budget_{nullptr};
+  std::atomic<Turns*> turns_{nullptr};
   std::optional<Bytes> limit_ PAGEWELL_RECORD;
   Bytes charged_ PAGEWELL_RECORD{};  // What is held, and what is being obtained.
   Bytes overdraft_ PAGEWELL_RECORD{};

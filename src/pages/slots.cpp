@@ -25,7 +25,9 @@ bool Slots::ready(const Extent& extent, std::uint32_t view, SlotRange range) noe
     const Slot& slot = extent.slots[index];
     if (mapped == nullptr) return false;
     if (mapped == slot.page) continue;
-    if (slot.state != Slot::State::empty || mapped->state != Page::State::idle) return false;
+    if (slot.state != Slot::State::empty || mapped->state != Page::State::idle || mapped->tier != Tier::device) {
+      return false;
+    }
     if (!in_order(*mapped, stream) || !choose(*mapped)) return false;
   }
   return true;
@@ -106,6 +108,7 @@ void Slots::empty(Extent& extent, std::uint32_t index) noexcept {
 Page& Slots::take_page(Extent& extent, std::uint32_t index) noexcept {
   Page& page = *std::exchange(extent.slots[index].page, nullptr);
   page.state = Page::State::in_transit;
+  page.exposed = false;
   count_unbacked(*extent.arena, page.size);
   if (page.tier == Tier::host) stats_->spilled_bytes.remove(raw(page.size));
   return page;

@@ -60,7 +60,8 @@ struct Stats {
   Bytes idle_bytes{};    // Held in pages that any block may take.
   Bytes pinned_bytes{};  // Held for private pools or in segments, whether or not blocks are in them.
 
-  Bytes paused_bytes{};  // Pages that paused regions need back. Their blocks still count as live.
+  Bytes paused_bytes{};     // Pages that paused regions need back. Their blocks still count as live.
+  Bytes paged_out_bytes{};  // The held bytes that have left the device while the process is stopped.
 
   Gauge spilled_bytes;      // Host pages under blocks. They are not held, and no reset touches them.
   Bytes host_held_bytes{};  // The same with the idle ones.

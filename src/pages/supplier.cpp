@@ -13,7 +13,7 @@ constexpr std::size_t most_mappings = 131'072;
 }  // namespace
 
 std::size_t Supplier::device_pages_for(const Arena& arena, const Need& need) {
-  return arena.spills ? quota_->pages_left(arena.page_size, need.margin) : unlimited;
+  return arena.spills || need.borrows ? quota_->pages_left(arena.page_size, need.margin) : unlimited;
 }
 
 Job Supplier::job_for(Extent& extent, SlotRange slots, const Need& need, std::size_t device_pages) {
@@ -101,7 +101,7 @@ void Supplier::refill(Extent& extent, std::uint32_t view, SlotRange slots, Fill 
 /// Adds them in the order of the slots that lack one.
 void Supplier::pick_missing(const Job& job, const Plan& plan, std::vector<Page*>& pages) {
   const Bytes size = job.extent->page_size();
-  if (!job.extent->arena->spills) {
+  if (!job.extent->arena->spills && !job.need.borrows) {
     picker_->pick(job.need, Tier::device, size, plan.missing, pages);
     return;
   }

@@ -4,6 +4,7 @@
 
 #include "base/environment.h"
 #include "base/host_memory.h"
+#include "runtime/paging.h"
 #include "runtime/runtime.h"
 
 namespace pagewell {
@@ -29,7 +30,9 @@ std::optional<Budgets::Setting> Budgets::setting_for(Key device) const {
 }
 
 void Budgets::impose(Member& member, const std::optional<Setting>& setting) {
-  if (setting) {
+  if (setting && takes_turns() && !member.device().overcommits) {
+    member.cap(setting->amount.of(member.device().total), setting->group);
+  } else if (setting) {
     member.reserve(setting->amount.of(member.device().total), setting->group);
   } else if (member.reserved() != 0_B) {
     member.reserve(0_B, 0);

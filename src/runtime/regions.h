@@ -71,6 +71,7 @@ class Regions {
   void drop_retained();
   /// For later backup files. Empty: PAGEWELL_BACKUP_DIR, else TMPDIR, else /var/tmp.
   void set_backup_folder(std::string folder);
+  [[nodiscard]] std::string backup_folder() const PAGEWELL_EXCLUDES(mutex_);
 
   /// Every tag that has not ended, with its figures on `heap`, which may be null.
   [[nodiscard]] std::map<std::string, TagStats> stats(Heap* heap) const;
@@ -97,7 +98,6 @@ class Regions {
   void end_empty_tags() const PAGEWELL_REQUIRES(mutex_);
   void forget_leftovers() PAGEWELL_REQUIRES(moving_) PAGEWELL_EXCLUDES(mutex_);
   [[nodiscard]] Bytes small_block_bytes() const PAGEWELL_EXCLUDES(mutex_);
-  [[nodiscard]] std::string backup_folder() const PAGEWELL_EXCLUDES(mutex_);
 
   std::function<std::vector<Heap*>()> heaps_;
   SmallBlocks small_blocks_;

@@ -9,7 +9,9 @@
 #include "base/threads.h"
 #include "driver/host/sharer.h"
 #include "move/backup_file.h"
+#include "move/pager.h"
 #include "runtime/cpu_touches.h"
+#include "runtime/paging.h"
 #include "runtime/spill.h"
 #include "runtime/steward.h"
 
@@ -51,6 +53,7 @@ void Runtime::prepare_heap(Device device, Heap& heap) {
   apply_spill_limit(options_, device.kind, heap);
   ledger::Member& member = budgets_.admit(device, heap.driver());
   heap.set_budget(&member);
+  enable_paging(heap, member);
   // A steward lasts as long as its process. A forked child starts its own when it first uses the ledger.
   const auto start_steward = [this, &member, &heap] { attempt([&] { new Steward{member, heap, regions_}; }); };
   member.attach(heap.driver(), start_steward);
@@ -82,6 +85,10 @@ void Runtime::after_fork_in_child() noexcept {
   Descriptor::unlock_after_fork();
   host_sharer_->after_fork_in_child();
   unlock_middle_layers();
+  for (const Heap* heap : heaps_.all()) {
+    // The thread that would open it has stayed in the parent.
+    if (Barrier& barrier = heap->pager().barrier(); barrier.is_shut()) barrier.abandon();
+  }
   publisher_.forget_server();  // It ends leases, so the heaps must be unlocked first.
   publisher_.unlock_after_fork();
 }

@@ -1,6 +1,7 @@
 #include "runtime/steward.h"
 
 #include "base/threads.h"
+#include "runtime/paging.h"
 #include "share/orphans.h"
 
 namespace pagewell {
@@ -38,8 +39,10 @@ void Steward::run(const std::stop_token& stop) {
 
 void Steward::review() {
   const bool anew = member_->mend();
+  // Before the figures, which are then at least as new.
+  const ledger::Activity activity = heap_->driver().watch() != nullptr ? process_activity() : ledger::Activity::unknown;
   const Stats stats = heap_->stats();
-  publish(stats, anew);
+  publish(stats, activity, anew);
   stock_.review(stats, member_->reserved(), ledger::Clock::now());
 }
 
@@ -50,10 +53,11 @@ void Steward::answer() {
   if (!sparing_) member_->answer();
 }
 
-void Steward::publish(const Stats& stats, bool anew) {
+void Steward::publish(const Stats& stats, ledger::Activity activity, bool anew) {
   if (member_->has_lent()) heap_->report_paused();  // A loan that did not fit back then may do so now.
   const std::array now{stats.live_bytes.all.added, stats.live_bytes.all.current, stats.held_bytes.all.current,
-                       raw(stats.idle_bytes),      raw(stats.paused_bytes),      stats.spilled_bytes.current};
+                       raw(stats.idle_bytes),      raw(stats.paused_bytes),      stats.spilled_bytes.current,
+                       raw(stats.paged_out_bytes), std::uint64_t{raw(activity)}};
   std::vector<ledger::OrphanedRange> orphans;
   for (const auto& [owner, range] : share::orphans(*heap_)) orphans.push_back({.owner = raw(owner), .range = range});
   Watch* const watch = heap_->driver().watch();
@@ -67,7 +71,10 @@ void Steward::publish(const Stats& stats, bool anew) {
                       .libraries = libraries,
                       .peak_live = stats.highest_live_bytes,
                       .peak_held = stats.highest_held_bytes,
-                      .peak_spilled = Bytes{stats.spilled_bytes.peak}};
+                      .peak_spilled = Bytes{stats.spilled_bytes.peak},
+                      .paged_out = stats.paged_out_bytes,
+                      .activity = activity,
+                      .takes_turns = watch != nullptr && takes_turns()};
   for (const auto& [tag, its] : regions_->stats(regions_->tags().empty() ? nullptr : heap_)) {
     if (its.live_bytes + its.held_bytes + its.paused_bytes == 0_B) continue;
     usage.tags[tag] = {.live_bytes = its.live_bytes, .held_bytes = its.held_bytes, .paused_bytes = its.paused_bytes};

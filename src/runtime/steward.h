@@ -19,13 +19,13 @@ class Steward {
  private:
   void run(const std::stop_token& stop);
   void review();
-  void publish(const Stats& stats, bool anew);
+  void publish(const Stats& stats, ledger::Activity activity, bool anew);
   void answer();
 
   ledger::Member* member_;
   Heap* heap_;
   const Regions* regions_;
-  std::array<std::uint64_t, 6> published_{};
+  std::array<std::uint64_t, 8> published_{};
   std::vector<ledger::OrphanedRange> published_orphans_;
   std::map<std::string, Bytes> published_libraries_;
   bool sparing_ = false;

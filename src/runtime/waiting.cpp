@@ -12,6 +12,7 @@
 #include "runtime/budgets.h"
 #include "runtime/current_region.h"
 #include "runtime/heaps.h"
+#include "runtime/paging.h"
 #include "runtime/regions.h"
 
 namespace pagewell::ledger {
@@ -100,7 +101,10 @@ void resume_in_turn(std::span<const std::string> tags, const Deadline& deadline,
     for (const auto& [heap, member] : places) member->stop_waiting();
     queueing = false;
   }};
-  for (const auto& [heap, member] : places) await_share(*heap, *member, tags, places, deadline);
+  for (const auto& [heap, member] : places) {
+    // A resume then waits for its turn, as an allocation does.
+    if (!takes_turns() || member->device().overcommits) await_share(*heap, *member, tags, places, deadline);
+  }
   if (resume) {
     resume();
   } else {

@@ -1,11 +1,11 @@
-#include "gate/barrier.h"
+#include "base/barrier.h"
 
 #include <gtest/gtest.h>
 
 #include <future>
 #include <optional>
 
-namespace pagewell::gate {
+namespace pagewell {
 namespace {
 
 using namespace std::chrono_literals;
@@ -63,5 +63,33 @@ TEST(Barrier, AwaitingOutlastsEarlierCallsAndHoldsNoneBack) {
   EXPECT_EQ(awaited.wait_for(50s), std::future_status::ready);
 }
 
+TEST(Barrier, ItAdmitsOnlyAsManyCallsAsItIsTold) {
+  Barrier barrier;
+  std::atomic<int> passed{0};
+  ASSERT_TRUE(barrier.shut());
+  const std::jthread caller{[&] {
+    for (int call = 0; call < 5; ++call) {
+      const Barrier::Pass pass{barrier};
+      ++passed;
+    }
+  }};
+  barrier.admit(3);
+  while (passed != 3 || !barrier.wanted()) std::this_thread::yield();
+  EXPECT_FALSE(Barrier::Pass(barrier, std::try_to_lock));
+  EXPECT_EQ(passed, 3);
+  barrier.open();
+}
+
+TEST(Barrier, AbandoningFailsWaitingCallsAndLaterOnes) {
+  Barrier barrier;
+  ASSERT_TRUE(barrier.shut());
+  auto waiting = std::async(std::launch::async, [&] { const Barrier::Pass pass{barrier}; });
+  while (!barrier.wanted()) std::this_thread::yield();
+  barrier.abandon();
+  barrier.open();
+  EXPECT_THROW(waiting.get(), Barrier::Abandoned);
+  EXPECT_THROW(Barrier::Pass{barrier}, Barrier::Abandoned);
+}
+
 }  // namespace
-}  // namespace pagewell::gate
+}  // namespace pagewell

@@ -11,3 +11,8 @@ add_executable(pagewell_message_fuzzer message_fuzzer.cpp)
 target_link_libraries(pagewell_message_fuzzer PRIVATE pagewell)
 target_link_options(pagewell_message_fuzzer PRIVATE -fsanitize=fuzzer)
 add_test(NAME message_fuzzer COMMAND pagewell_message_fuzzer -seed=1 -runs=120000 -max_total_time=60 -max_len=512)
+
+add_executable(pagewell_turns_fuzzer turns_fuzzer.cpp)
+target_link_libraries(pagewell_turns_fuzzer PRIVATE pagewell)
+target_link_options(pagewell_turns_fuzzer PRIVATE -fsanitize=fuzzer)
+add_test(NAME turns_fuzzer COMMAND pagewell_turns_fuzzer -seed=1 -runs=30000 -max_total_time=60 -max_len=4096 -len_control=0)

@@ -1,6 +1,7 @@
 """The gate, under real libraries. `make gpu-check GATE=1` runs these, and every other test through it."""
 
 import ctypes
+import importlib
 import io
 import os
 
@@ -17,6 +18,16 @@ import pagewell
 
 pytestmark = pytest.mark.skipif("TEST_THROUGH_THE_GATE" not in os.environ, reason="needs GATE=1")
 
+
+def with_triton(x):
+    return importlib.import_module("triton_kernel").doubled(x)
+
+
+def with_cupy(x):
+    cupy = pytest.importorskip("cupy")
+    return torch.from_dlpack(cupy.from_dlpack(x) * 2)
+
+
 LIBRARIES = {
     "pytorch": lambda x: x.sin().sum(),
     "cublas": lambda x: x @ x,
@@ -26,6 +37,8 @@ LIBRARIES = {
     "cufft": torch.fft.fft2,
     "cusolver": torch.linalg.inv,
     "cusparse": lambda x: x.to_sparse_csr() @ x,
+    "triton": with_triton,
+    "cupy": with_cupy,
 }
 
 

@@ -122,8 +122,9 @@ def a_graph_brings_back_what_its_nodes_name_when_it_is_launched():
         cu.add(1, added.data_ptr(), added.data_ptr(), stream=stream)
         cu.fill(set_.data_ptr(), 7, stream=stream)
 
-    graph = cu.graph_of(work)
-    assert held("weights") == 0
+    graph = cu.graph_of(work)  # The driver refuses to instantiate a fill of unmapped memory.
+    assert held("weights") == 128 * MIB
+    pagewell.pause()
     for launches in (1, 2):
         cu.call("cuGraphLaunch", graph, 0)
         assert held("weights") == 128 * MIB

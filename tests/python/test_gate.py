@@ -31,7 +31,7 @@ def test_case(case):
 @pytest.mark.skipif("os.environ.get('TEST_THROUGH_THE_GATE')")
 @on_double
 def test_install_says_when_it_comes_too_late_for_the_gate():
-    with pytest.raises(RuntimeError, match=r"loaded already.*pagewell run --gate"):
+    with pytest.raises(RuntimeError, match=r"loaded already.*pagewell run"):
         pagewell.install(gate=True)
 
 

@@ -1,4 +1,4 @@
-"""`pagewell run --gate` and `--all-memory`, for programs that have no PyTorch, on the driver's double."""
+"""The gate under `pagewell run`, and `--all-memory`, for programs that have no PyTorch, on the driver's double."""
 
 import json
 import os
@@ -53,11 +53,11 @@ def compile_c(source, *options):
 @pytest.mark.parametrize(
     ("options", "present"),
     [
-        ([], False),
-        (["--gate"], True),
-        (["--gate", "--", *RUN], True),
-        (["--gate", "--", *RUN, "--gate"], True),
-        (["--gate", "--", *RUN, "--no-gate"], False),
+        ([], True),
+        (["--no-gate"], False),
+        (["--", *RUN], True),
+        (["--no-gate", "--", *RUN, "--gate"], True),
+        (["--", *RUN, "--no-gate"], False),
     ],
 )
 def test_the_innermost_option_decides(run, options, present):
@@ -74,15 +74,21 @@ def test_with_no_driver_cuda_does_not_look_present(run):
     assert "libcuda.so.1: cannot open shared object file" in result.stderr
 
 
-def test_install_puts_it_in_front_of_the_driver_that_pytorch_loads_later(run):
-    program = f"import pagewell; pagewell.install('cpu', gate=True); cu.start(); {SEES_THE_GATE}"
-    assert run([], program).stdout == "True\n"
+@pytest.mark.parametrize(("arguments", "present"), [("", True), ("'cpu', gate=True", True), ("gate=False", False)])
+def test_install_puts_it_in_front_of_the_driver_that_pytorch_loads_later(run, arguments, present):
+    program = f"import pagewell; pagewell.install({arguments}); cu.start(); {SEES_THE_GATE}"
+    assert run(["--no-gate"], program).stdout == f"{present}\n"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_gate_unless_that_was_asked_for(run):
+    assert run([], SEES_THE_GATE, PAGEWELL_CACHE_DIR="/proc/none").stdout == "False\n"
+    assert "cannot put the gate" in run(["--gate"], "", status=125, PAGEWELL_CACHE_DIR="/proc/none").stderr
 
 
 @pytest.mark.parametrize(("fault", "status"), [("", "ok"), ("start", "warning")])
 def test_the_doctor_tries_it(run, fault, status):
     program = "from pagewell._doctor import gate; print(*(one.status for one in gate.examine()))"
-    assert run([], program, DOUBLE_FAULT=fault).stdout == f"{status}\n"
+    assert run(["--no-gate"], program, DOUBLE_FAULT=fault).stdout == f"{status}\n"
 
 
 def test_it_exports_only_the_drivers_names_and_its_own():

@@ -16,7 +16,7 @@ import pytest
 from watching import eventually
 
 import pagewell
-from pagewell._run import watch
+from pagewell._base import processes
 
 MIB = 2**20
 BOOT = Path(pagewell.__file__).with_name("_boot")
@@ -141,10 +141,10 @@ def test_a_command_that_is_interrupted_while_the_layer_compiles_is_not_said_to_l
 
 def test_parents_are_ended_before_their_children(monkeypatch):
     parents, ended = {7: 1, 5: 7, 6: 1, 3: 5, 2: 3}, []  # The pids have wrapped round.
-    monkeypatch.setattr(watch, "_parent", parents.get)
+    monkeypatch.setattr(processes, "_parent", parents.get)
     listing = SimpleNamespace(listdir=lambda _: map(str, parents), kill=lambda pid, _: ended.append(pid))
-    monkeypatch.setattr(watch, "os", listing)
-    watch.Family(7).terminate()
+    monkeypatch.setattr(processes, "os", listing)
+    processes.Family(7).terminate()
     assert ended == [7, 5, 3, 2]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -9,8 +10,11 @@ from typing import Literal
 from pagewell import _devices
 from pagewell._base import arguments
 from pagewell._core import region as _regions
+from pagewell._core import turns
 
 KEEP = {"host": _regions.Keep.host, "disk": _regions.Keep.disk, None: _regions.Keep.nothing}
+
+_any_entered = False
 
 
 @contextlib.contextmanager
@@ -32,6 +36,7 @@ def region(
     Unless it discards, it also covers the threads and tasks that are started in the block, until the block ends. On a
     GPU autograd runs the backward pass on threads of its own. It calls `install()` if nothing has yet.
     """
+    global _any_entered
     if not isinstance(keep, str | None) or keep not in KEEP:
         raise ValueError(
             f"keep={keep!r} is not a place for a region's contents. Use 'host', 'disk', or None to discard."
@@ -45,6 +50,7 @@ def region(
         checked(tag)
         prepare()
         chosen = _regions.enter(tag, KEEP[keep], retain, _regions.Memory[memory])
+        _any_entered = True
     from pagewell._api import scopes  # Here, so that `import pagewell` does not pay for it.
 
     with scopes.entered(chosen):
@@ -60,9 +66,24 @@ def pause(*tags: str, discard: bool = False) -> None:
     room for the backup.
 
     With `discard` it saves nothing this once, and drops retained backups. The tensors come back zeroed.
+
+    In a process that has made no region, it pages all GPU memory out, until `resume` or the next GPU call.
     """
+    if not tags and not _any_entered and not _regions.tags():
+        return _pause_process(arguments.flag("discard", discard))
     discards = {"": _regions.Discard()} if arguments.flag("discard", discard) else {}
     move(_regions.pause, _tags(tags), None, discards)
+
+
+def _pause_process(discard: bool) -> None:
+    if turns.can_page_out() and not discard:
+        turns.pause([os.getpid()], until_used=True)
+        return
+    remedy = "" if discard else ", or start the program with `pagewell run` to have all of its GPU memory paged out"
+    warnings.warn(
+        f"pagewell.pause() freed nothing, since no region has been made. Allocate inside pagewell.region(){remedy}.",
+        stacklevel=3,
+    )
 
 
 def resume(*tags: str, timeout: float | None = None) -> None:
@@ -73,7 +94,10 @@ def resume(*tags: str, timeout: float | None = None) -> None:
     With a `timeout` it waits that many seconds, in turn, for other processes to return the share that the pause lent.
     Then it raises TimeoutError, or RuntimeError at once if they wait for this one.
     """
-    move(_regions.resume, _tags(tags), None, None if timeout is None else arguments.seconds(timeout))
+    seconds = None if timeout is None else arguments.seconds(timeout)
+    if not tags and turns.is_paused_until_used():
+        turns.resume(os.getpid(), seconds or 0)
+    move(_regions.resume, _tags(tags), None, seconds)
 
 
 def move(function: Callable[..., None], *values: object) -> None:

@@ -22,7 +22,11 @@ class Entry(TypedDict):
     total: int
     reserved: int
     held: int
+    cap: int
     paused: int
+    paged_out: int
+    activity: str
+    takes_turns: bool
     live: int
     spilled: int
     idle: int
@@ -33,7 +37,7 @@ class Entry(TypedDict):
     regions: dict[str, tuple[int, int, int]]  # Live, held and paused.
     orphans: list[tuple[int, int, int]]  # What it maps of owners that have ended: the owner, a start and an end.
 
-def check_budget(budget: bytes) -> None: ...
+def check_budget(budget: bytes, what: str = "the budget") -> None: ...
 def check_fit(budget: bytes, gpu: _Gpu | None) -> None:
     """On the host if there is no `gpu`. It leaves nothing reserved."""
 

@@ -53,7 +53,7 @@ def _check_folder() -> None:
             os.environ["PAGEWELL_STATE_DIR"] = str(folder)
 
 
-def for_command(budget: str | None) -> dict[str, str]:
+def for_command(budget: str | None, *, reserves: bool) -> dict[str, str]:
     """The variables that make a command's processes share one budget. Refuses now one that surely does not fit."""
     _check_folder()
     text = _from_environment() if budget is None else checked(budget)
@@ -61,10 +61,9 @@ def for_command(budget: str | None) -> dict[str, str]:
     if text is None or (budget is None and text == shared):
         return {}
     budget = text.decode()
-    gpus = visible_gpus()
-    if gpus and len(gpus) == 1:
+    if reserves and (gpus := visible_gpus()) and len(gpus) == 1:
         ledger.check_fit(text, _facts(gpus, 0))
-    elif not any(name.startswith(("nvidia", "davinci", "dxg")) for name in os.listdir("/dev")):
+    elif reserves and not any(name.startswith(("nvidia", "davinci", "dxg")) for name in os.listdir("/dev")):
         ledger.check_fit(text, None)
     return {"PAGEWELL_BUDGET": budget, "PAGEWELL_RUN_BUDGET": f"{int.from_bytes(os.urandom(8), 'little')} {budget}"}
 

@@ -14,7 +14,7 @@ def examine() -> Iterator[Finding]:
     if driver is None:
         return
     if trouble := Trial(_try).finish()[1]:
-        remedy = "Only `--gate` and `--all-memory` need it. Run without them."
+        remedy = "Use `pagewell run --no-gate`, or `pagewell.install(gate=False)`."
         yield warning("gate", f"Does not work in front of {driver}: {trouble}", remedy, works=False, driver=str(driver))
     else:
         yield ok("gate", f"Works in front of {driver}", works=True, driver=str(driver))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ def install(
     *,
     budget: str | int | None = None,
     spill: bool = False,
-    gate: bool = False,
+    gate: bool | None = None,
 ) -> None:
     """Make the heap PyTorch's allocator for "cuda" or "npu" (every such device), or "cpu". None picks for you.
 
@@ -37,13 +38,16 @@ def install(
 
     With `spill`, what passes the budget or the device's memory goes to host memory. It then stays on.
 
-    With `gate`, pagewell sees all of the process's GPU work. Call it before importing PyTorch, which loads the
-    NVIDIA driver.
+    Called before PyTorch is imported, which loads the NVIDIA driver, it also puts the gate in front of that driver.
+    `gate` insists on this, or leaves it out.
     """
     kind, index = (None, None) if device is None else _devices.parse(device)
     amount = None if budget is None else budgets.checked(budget)
     spill = arguments.flag("spill", spill)
-    if arguments.flag("gate", gate):
+    if gate is None and kind in (None, "cuda"):
+        with contextlib.suppress(InstallError):
+            _gate.load()
+    elif gate is not None and arguments.flag("gate", gate):
         _gate.load()
     kind = kind or default_kind()
     if amount or kind not in _devices.installed:

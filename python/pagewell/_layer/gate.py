@@ -75,5 +75,5 @@ def load() -> None:
     if not hasattr(loaded, "pagewell_gate"):
         raise InstallError(
             "pagewell cannot put the gate in front of the NVIDIA driver, which the process has loaded already.",
-            "Call pagewell.install(gate=True) before importing PyTorch, or use `pagewell run --gate`.",
+            "Call pagewell.install() before importing PyTorch, or use `pagewell run`.",
         )

@@ -35,13 +35,14 @@ _GAUGES = {
         "held_bytes": "Taken from the device.",
         "idle_bytes": "Held in pages with no block.",
         "paused_bytes": "What paused regions need back.",
+        "paged_out_bytes": "What the process needs back before it can run.",
         "spilled_bytes": "In host pages that stand in for the device's.",
         "orphaned_bytes": "What it still maps of publishers that have ended.",
         "outside_bytes": "In use outside the process's heap. Absent if unknown.",
         "peak_live_bytes": "The most that has been live since the process began.",
         "peak_held_bytes": "The most that has been held since the process began.",
         "peak_spilled_bytes": "The most that has been spilled since the process began.",
-        "waiting": "1 while the process waits to resume.",
+        "waiting": "1 while the process waits to resume, or for its turn.",
     },
     "region": {
         "live_bytes": "In the tag's blocks, paused or not.",
@@ -58,8 +59,10 @@ _COUNTERS = {
     "resumes": "Resumes that succeeded",
     "pause_seconds": "The time that pauses took",
     "resume_seconds": "The time that resumes took, without their waits for room",
-    "moved_out_bytes": "Pages that pauses took from under blocks",
-    "moved_in_bytes": "Pages that resumes and unspills put back",
+    "moved_out_bytes": "Pages that pauses and switches took from under blocks",
+    "moved_in_bytes": "Pages that resumes, switches and unspills put back",
+    "switches": "Returns after being paged out for another program",
+    "wait_seconds": "The time spent waiting for a turn, with the paging in",
 }
 _COUNTED = {"device": "in all processes, those that have ended too", "process": "since the process began"}
 

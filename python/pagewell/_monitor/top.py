@@ -65,14 +65,16 @@ def _fitted(view: RenderableType, console: Console) -> RenderableType:
 
 
 def _table(processes: list[dict[str, Any]], unmanaged: list[dict[str, Any]], encoding: str) -> Table:
-    rare = [column for column in ("spilled", "orphaned") if any(one[f"{column}_bytes"] for one in processes)]
+    rare = [
+        column for column in ("paged_out", "spilled", "orphaned") if any(one[f"{column}_bytes"] for one in processes)
+    ]
     columns = ["live", "held", "paused", *rare, "outside"]
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 1))
     pid_width = max(len(str(one["pid"])) for one in processes + unmanaged)
     table.add_column("pid", justify="right", no_wrap=True, min_width=pid_width)
     table.add_column("name", overflow="fold")
     for column in ["budget", *columns]:
-        table.add_column(column, justify="right", no_wrap=True)
+        table.add_column(column.replace("_", " "), justify="right", no_wrap=True)
     up_to_outside = [""] * len(columns)
     for process in processes:
         budget = size_text(process["budget_bytes"]) if process["budget_bytes"] else "-"
@@ -95,7 +97,8 @@ def _notes(process: dict[str, Any]) -> list[str]:
     notes = {
         "other container": process["other_container"] and not process["pod"],
         "shared budget": process["shares_budget_with"],
-        "waiting": process["waiting"],
+        "takes turns": process["takes_turns"],
+        "waiting" if process["waiting"] else process["state"]: process["waiting"] or process["state"],
         f"out of memory {errors} times" if errors > 1 else "out of memory once": errors,
     }
     return [note for note, applies in notes.items() if applies]

@@ -14,6 +14,8 @@ _NOTHING_COUNTED: dict[str, float] = {
     "resume_seconds": 0.0,
     "moved_out_bytes": 0,
     "moved_in_bytes": 0,
+    "switches": 0,
+    "wait_seconds": 0.0,
 }
 
 
@@ -71,7 +73,7 @@ def _process(entry: "ledger.Entry", entries: "list[ledger.Entry]", used: int | N
         "pid_namespace": entry["pid_namespace"],
         "other_container": entry["pid_namespace"] != processes.pid_namespace(),
         **processes.identity(entry["info"]),
-        "budget_bytes": entry["reserved"] or None,
+        "budget_bytes": entry["cap" if entry["takes_turns"] else "reserved"] or None,
         "shares_budget_with": sorted(
             one["pid"] for one in entries if one is not entry and one["group"] == entry["group"]
         ),
@@ -79,13 +81,16 @@ def _process(entry: "ledger.Entry", entries: "list[ledger.Entry]", used: int | N
         "held_bytes": entry["held"],
         "idle_bytes": entry["idle"],
         "paused_bytes": entry["paused"],
+        "paged_out_bytes": entry["paged_out"],
         "spilled_bytes": entry["spilled"],
         "orphaned_bytes": _union_size(entry["orphans"]),
         "outside_bytes": _outside(used, entry["held"]),
         "peak_live_bytes": entry["peak_live"],
         "peak_held_bytes": entry["peak_held"],
         "peak_spilled_bytes": entry["peak_spilled"],
-        "waiting": entry["ticket"] != 0,
+        "waiting": entry["ticket"] != 0 or entry["activity"] == "waiting",
+        "state": None if entry["activity"] == "unknown" else entry["activity"],
+        "takes_turns": entry["takes_turns"],
         "counters": entry["counters"],
         "libraries": entry["libraries"],
         "regions": {

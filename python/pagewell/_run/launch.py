@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pagewell._base.processes import Family, marked_with, names_of, pids, run_folder_prefix
 from pagewell._base.text import printable
 from pagewell._run.child import Child, exit_as
 from pagewell._run.options import Options, prepend
 from pagewell._run.report import gather, summary
-from pagewell._run.watch import Family, marked_with, names_of, pids
 
 # The statuses of env, timeout and the shells.
 _FAILED = 125
@@ -92,7 +92,7 @@ def _settings(options: Options) -> dict[str, str]:
 
 
 def _run(command: list[str], settings: dict[str, str], report_file: _ReportFile | None) -> int:
-    with tempfile.TemporaryDirectory(prefix="pagewell-run-", ignore_cleanup_errors=True) as name:
+    with tempfile.TemporaryDirectory(prefix=run_folder_prefix(os.getpid()), ignore_cleanup_errors=True) as name:
         folder = Path(name)
         earlier = pids()
         try:

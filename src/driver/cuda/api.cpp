@@ -52,6 +52,10 @@ Api load() {
 #undef PAGEWELL_LOAD
   calls.cuCtxRecordEvent = reinterpret_cast<decltype(calls.cuCtxRecordEvent)>(dlsym(library, "cuCtxRecordEvent"));
   calls.launch_for_program = reinterpret_cast<decltype(&::cuLaunchKernel)>(dlsym(library, "cuLaunchKernel"));
+  // Through the gate, which may wait for room for the context.
+  calls.cuDevicePrimaryCtxRetain =
+      reinterpret_cast<decltype(calls.cuDevicePrimaryCtxRetain)>(dlsym(library, "cuDevicePrimaryCtxRetain"));
+  calls.library = library;
 
   if (const CUresult result = calls.cuInit(0); result != CUDA_SUCCESS) {
     throw describe(calls, result, Code::unavailable, "start");

@@ -71,6 +71,7 @@ struct Api {
 #undef PAGEWELL_DECLARE
   CUresult (*cuCtxRecordEvent)(CUcontext, CUevent) = nullptr;  // Null before CUDA 12.5.
 
+  void* library = nullptr;
   const gate::Gate* gate = nullptr;  // Null if there is none. The calls above go past it.
   /// For kernels that run in the program's streams, on its tensors. The gate must see those.
   decltype(&::cuLaunchKernel) launch_for_program = nullptr;

@@ -253,13 +253,17 @@ void close_cuda_device(int index) {
   cuda::retire(context);
 }
 
+std::string cuda_uuid(int index) {
+  CUdevice device{};
+  check(cuda::api().cuDeviceGet(&device, index), "find a device");
+  return uuid_of(device);
+}
+
 std::optional<int> find_cuda_device(const std::string& uuid) {
   int count = 0;
   check(cuda::api().cuDeviceGetCount(&count), "count devices");
   for (int index = 0; index < count; ++index) {
-    CUdevice device{};
-    check(cuda::api().cuDeviceGet(&device, index), "find a device");
-    if (uuid_of(device) == uuid) return index;
+    if (cuda_uuid(index) == uuid) return index;
   }
   return std::nullopt;
 }

@@ -57,10 +57,15 @@ std::uint64_t GateView::unlisted_work() {
 bool GateView::while_quiet(const std::function<void()>& step) {
   constexpr std::chrono::microseconds a_few_launches{50};
   const gate::Gate* const gate = gate_in_use();
-  if (gate == nullptr || !gate->close(a_few_launches)) return false;
-  const Finally reopen{gate->open};
+  if (gate == nullptr || !gate->door()->close(a_few_launches)) return false;
+  const Finally reopen{[gate] { gate->door()->open(); }};
   step();
   return true;
+}
+
+Door* GateView::door() {
+  const gate::Gate* const gate = gate_in_use();
+  return gate != nullptr && has_context_events_ ? gate->door() : nullptr;
 }
 
 bool GateView::hold_captures() noexcept {
@@ -90,11 +95,6 @@ void GateView::await_calls() {
 }
 
 }  // namespace cuda
-
-bool heap_serves_all_memory() {
-  const gate::Gate* const gate = cuda::gate_in_use();
-  return gate != nullptr && gate->serves_all_memory();
-}
 
 PastTheHeap::PastTheHeap() {
   if (const gate::Gate* const gate = cuda::gate_in_use()) before_ = gate->pass_through(true);

@@ -7,6 +7,7 @@
 #include "frontend/gate/handles.h"
 #include "frontend/gate/run_record.h"
 #include "move/mover.h"
+#include "runtime/paging.h"
 #include "runtime/runtime.h"
 #include "runtime/spill.h"
 
@@ -118,7 +119,7 @@ void free_block(int device, Address address, std::optional<Order> order) {
 DeviceMemory memory(int device, DeviceMemory whole) {
   DeviceMemory seen = whole;
   attempt([&] {
-    seen = ledger::within_budget(gpu(device), whole);
+    seen = ledger::within_budget(gpu(device), with_turns(device, whole));
     const Heap* const heap = find_heap(gpu(device));
     if (heap == nullptr) return;
     const Bytes idle = std::min(heap->stats().idle_bytes, given_back.at(static_cast<std::size_t>(device)).load());
@@ -156,6 +157,11 @@ constexpr Client table{
     .free = free_block,
     .memory = memory,
     .grant = grant,
+    .make_room =
+        [](int device, Bytes size, bool (*retry)(void*), void* state) {
+          attempt([&] { make_room_for_driver(device, size, [&] { return retry(state); }); });
+        },
+    .expose = [](Range range) { attempt([&] { for_each_gpu_heap([&](Heap& heap) { heap.expose(range); }); }); },
     .find = find,
     .make_handle =
         [](Address address, bool by_page, IpcHandle* handle) {

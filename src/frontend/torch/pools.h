@@ -21,7 +21,7 @@ inline void begin_route(Gpu& gpu, PoolId pool, std::function<bool(cudaStream_t)>
                           .origin = current});
   // Servers export a graph's activations through legacy IPC for their own all-reduce, which fails on mapped pages
   // unless the gate answers it. Plain memory is quicker to share, but can neither move nor spill.
-  if (captures && !heap_serves_all_memory()) heap.prefer_plain_memory(pool);
+  if (captures && heap.driver().watch() == nullptr) heap.prefer_plain_memory(pool);
 }
 
 /// With a `source`, a new pool takes its segments from that allocator in place of the heap's pages.

@@ -15,12 +15,12 @@
 #include "contexts.h"
 #include "counters.h"
 #include "devices.h"
+#include "usage.h"
 
 namespace cuda_double {
 namespace {
 
 auto& handles = *new std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>>;
-std::array<std::size_t, device_count> used_bytes{};
 
 /// The file's name tells a process that imports it where the memory is.
 std::string file_name(std::optional<CUdevice> device) {
@@ -49,10 +49,9 @@ std::optional<CUdevice> checked_location(const CUmemAllocationProp& properties) 
 }  // namespace
 
 Allocation::Allocation(std::size_t bytes, std::optional<CUdevice> device) : size{bytes}, charged_to_{device} {
-  require(!device || size <= device_memory - used_bytes.at(*device), CUDA_ERROR_OUT_OF_MEMORY);
+  if (device) charge(*device, size);
   file = memfd_create(file_name(device).c_str(), MFD_CLOEXEC);
   forbid_unless(ftruncate(file, static_cast<off_t>(size)) == 0, "the process has no room for another file");
-  if (device) used_bytes.at(*device) += size;
   ++counters.allocations;
 }
 
@@ -67,7 +66,7 @@ Allocation::Allocation(int descriptor) : file{descriptor} {
 
 Allocation::~Allocation() {
   close(file);
-  if (charged_to_) used_bytes[*charged_to_] -= size;
+  if (charged_to_) refund(*charged_to_, size);
   --counters.allocations;
 }
 
@@ -91,8 +90,8 @@ using namespace cuda_double;
 
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   return call([&] {
-    *free = device_memory - used_bytes.at(current_context()->device);
-    *total = device_memory;
+    *free = free_bytes(current_context()->device);
+    *total = total_bytes();
   });
 }
 

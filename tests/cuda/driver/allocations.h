@@ -1,5 +1,4 @@
 // Physical memory. Each allocation is a file in memory, so that it can be mapped twice and sent to another process.
-// A device's free memory counts this process's allocations alone.
 #pragma once
 
 #include <cuda.h>

@@ -5,10 +5,12 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <string>
+#include <utility>
 
 namespace cuda_double {
 namespace {
@@ -22,13 +24,18 @@ std::mutex one_lock;
 auto& changed = *new std::condition_variable_any;
 std::atomic<pid_t> started_in{0};
 std::atomic<bool> has_shut_down{false};
+auto& armed_name = *new std::string;
+int armed_signal = 0;
 
 }  // namespace
 
-CUresult call(const std::function<void()>& body) {
+CUresult call(const std::function<void()>& body, std::source_location caller) {
   if (started_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
   if (has_shut_down) return CUDA_ERROR_DEINITIALIZED;
   const std::scoped_lock lock{one_lock};
+  if (armed_signal != 0 && std::string_view{caller.function_name()}.find(armed_name) != std::string_view::npos) {
+    kill(getpid(), std::exchange(armed_signal, 0));
+  }
   changed.notify_all();  // Waiters look again once this call has ended.
   try {
     body();
@@ -59,6 +66,14 @@ bool has_fault(std::string_view fault) {
 }
 
 }  // namespace cuda_double
+
+void double_signal_at(const char* name, int signal) {
+  using namespace cuda_double;
+  call([&] {
+    armed_name = name;
+    armed_signal = signal;
+  });
+}
 
 CUresult cuInit(unsigned flags) {
   using namespace cuda_double;

@@ -4,13 +4,14 @@
 #include <cuda.h>
 
 #include <functional>
+#include <source_location>
 #include <string_view>
 
 namespace cuda_double {
 
 /// Runs `body` under the double's one lock, and returns the result that it was refused with, if any. Everything else
 /// in this namespace is called from such a body.
-CUresult call(const std::function<void()>& body);
+CUresult call(const std::function<void()>& body, std::source_location caller = std::source_location::current());
 
 /// Refuses the current call unless `condition` holds.
 void require(bool condition, CUresult refusal = CUDA_ERROR_INVALID_VALUE);
@@ -29,3 +30,6 @@ void shut_down();
 bool has_fault(std::string_view fault);
 
 }  // namespace cuda_double
+
+/// Sends the process `signal` as it next enters a function whose name has `name` in it.
+extern "C" void double_signal_at(const char* name, int signal);

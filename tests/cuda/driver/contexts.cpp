@@ -5,6 +5,7 @@
 
 #include "call.h"
 #include "devices.h"
+#include "usage.h"
 
 namespace cuda_double {
 namespace {
@@ -49,6 +50,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return call([&] {
     require_device(device);
     require(device == 0 || !has_fault("full"), CUDA_ERROR_OUT_OF_MEMORY);
+    if (!primary_contexts.at(device).active) charge(device, context_bytes());
     shut_down_at_exit();
     *context = &primary_contexts.at(device);
     (*context)->active = true;

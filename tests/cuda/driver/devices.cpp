@@ -6,6 +6,7 @@
 #include <string>
 
 #include "call.h"
+#include "usage.h"
 
 namespace cuda_double {
 
@@ -52,7 +53,7 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 CUresult cuDeviceTotalMem(std::size_t* total, CUdevice device) {
   return call([&] {
     require_device(device);
-    *total = device_memory;
+    *total = total_bytes();
   });
 }
 

@@ -8,7 +8,6 @@
 namespace cuda_double {
 
 inline constexpr int device_count = 2;
-inline constexpr std::size_t device_memory = std::size_t{1} << 30U;
 
 void require_device(CUdevice device);
 

@@ -1,6 +1,7 @@
 #include "graphs.h"
 
 #include "call.h"
+#include "mappings.h"
 #include "streams.h"
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -20,6 +21,7 @@ const Node& node_of(CUgraphNode handle, CUgraphNodeType type) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
   return call([&] {
     require(graph != nullptr);
+    for (const Task& task : graph->tasks) require(task.node.address == 0 || find_mapping(task.node.address) != nullptr);
     *executable = new CUgraphExec_st{*graph};
   });
 }

@@ -184,3 +184,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
     *static_cast<CUdeviceptr*>(value) = paged ? std::prev(reservations.upper_bound(address))->first : found->first;
   });
 }
+
+CUresult cuPointerSetAttribute(const void* /*value*/, CUpointer_attribute attribute, CUdeviceptr address) {
+  return call([&] { require(attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && find_mapping(address) != nullptr); });
+}

@@ -10,6 +10,7 @@
 #include "contexts.h"
 #include "counters.h"
 #include "mappings.h"
+#include "usage.h"
 
 using namespace cuda_double;
 
@@ -28,7 +29,7 @@ CUresult cuMemAlloc(CUdeviceptr* start, std::size_t size) {
     const CUdevice device = current_context()->device;
     refuse_if_unsafe();
     require(size != 0);
-    require(size <= device_memory, CUDA_ERROR_OUT_OF_MEMORY);
+    require(size <= total_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
     const std::size_t rounded = (size + granule - 1) / granule * granule;
     *start = map_anywhere(std::make_shared<Allocation>(rounded, device), MadeBy::plain_allocation, device);
     ++counters.plain_allocations;

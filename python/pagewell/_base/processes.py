@@ -1,4 +1,4 @@
-"""Finds processes of the command that load PyTorch without pagewell, or that outlive it.
+"""Finds the processes of a command: all of them, those that load PyTorch without pagewell, and those that outlive it.
 
 Nothing of ours runs in a process started by `python -S` or with an emptied environment, so only a look from outside
 can tell. Importing PyTorch takes several times as long as the pause between looks.
@@ -29,6 +29,11 @@ def _parent(pid: int) -> int:
 
 def pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def run_folder_prefix(pid: int) -> str:
+    """The start of the name of a `run`'s folder, which its command's processes have in their environment."""
+    return f"pagewell-run-{pid}-"
 
 
 def marked_with(text: bytes, candidates: set[int]) -> set[int]:

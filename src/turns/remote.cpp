@@ -1,0 +1,108 @@
+#include "turns/remote.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/run_state.h"
+
+namespace pagewell::turns {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Verb = Command::Verb;
+
+constexpr auto time_to_drain = 30s;
+
+Reply await_reply(const Client& client, const Interrupt& interrupt) {
+  try {
+    // A tracer such as strace stops a running process for a moment at each system call.
+    for (int stopped = 0; stopped < 10; interrupt()) {
+      if (const std::optional<Reply> reply = client.receive(50ms)) return *reply;
+      stopped = run_state(static_cast<std::uint64_t>(client.pid())) == RunState::stopped ? stopped + 1 : 0;
+    }
+    throw Error{Code::wrong_state, "a signal or a debugger has stopped it. Continue it first"};
+  } catch (const Error& error) {
+    throw Error{error.code(), "pid ", client.pid(), ": ", error.what()};
+  }
+}
+
+Reply ask(const Client& client, const Command& command, const Interrupt& interrupt) {
+  client.send(command);
+  return await_reply(client, interrupt);
+}
+
+Client connect_to(int pid) {
+  std::optional<Client> client = Client::connect(pid);
+  if (!client) throw Error{Code::unavailable, "pid ", pid, ": it has ended"};
+  return std::move(*client);
+}
+
+Paged describe(const Client& client, const Reply& reply) {
+  return {client.pid(), reply.out, reply.resident, reply.paused != 0, reply.released != 0};
+}
+
+/// A kernel of one may be waiting for work that another holds back, so those that have drained go on a little.
+void drain(std::span<const Client> clients, const Interrupt& interrupt) {
+  const Clock::time_point deadline = Clock::now() + time_to_drain;
+  std::vector<int> rounds_drained(clients.size());
+  for (;; std::this_thread::sleep_for(1ms)) {
+    interrupt();
+    for (std::size_t index = 0; index < clients.size(); ++index) {
+      int& rounds = rounds_drained[index];
+      rounds = ask(clients[index], {.verb = Verb::hold}, interrupt).drained != 0 ? rounds + 1 : 0;
+    }
+    const auto busy = std::ranges::find(rounds_drained, 0);
+    if (busy == rounds_drained.end()) return;
+    if (Clock::now() > deadline) {
+      throw Error{Code::timed_out,
+                  "pid ",
+                  clients[static_cast<std::size_t>(busy - rounds_drained.begin())].pid(),
+                  ": its GPU work or graph capture did not end in ",
+                  time_to_drain.count(),
+                  " s. If it waits for other processes, name them too"};
+    }
+    for (std::size_t index = 0; index < clients.size(); ++index) {
+      if (rounds_drained[index] < 4) continue;
+      ask(clients[index], {.verb = Verb::step}, interrupt);
+      rounds_drained[index] = 0;
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Paged> look_at(int pid, const Interrupt& interrupt) {
+  const std::optional<Client> client = Client::connect(pid);
+  return client ? std::optional{describe(*client, ask(*client, {.verb = Verb::look}, interrupt))} : std::nullopt;
+}
+
+std::vector<Paged> pause_processes(std::span<const int> pids, Command how, const Interrupt& interrupt) {
+  std::vector<Client> clients;
+  std::vector<int> were_running;
+  for (const int pid : pids) {
+    const Client& client = clients.emplace_back(connect_to(pid));
+    if (ask(client, {.verb = Verb::look}, interrupt).paused == 0) were_running.push_back(pid);
+  }
+  drain(clients, interrupt);
+  how.verb = Verb::pause;
+  for (const Client& client : clients) client.send(how);
+  std::vector<Paged> paged;
+  try {
+    for (const Client& client : clients) paged.push_back(describe(client, await_reply(client, interrupt)));
+  } catch (...) {
+    clients.clear();  // That undoes the pauses that are under way, and this those that have finished.
+    for (const int pid : were_running) attempt([pid] { ask(connect_to(pid), {.verb = Verb::unpause}, [] {}); });
+    throw;
+  }
+  return paged;
+}
+
+Paged resume_process(int pid, double seconds, const Interrupt& interrupt) {
+  constexpr double longest_ms = 1e12;
+  const Client client = connect_to(pid);
+  const auto patience = static_cast<std::uint64_t>(std::min(seconds * 1000, longest_ms));
+  return describe(client, ask(client, {.verb = Verb::resume, .patience_ms = patience}, interrupt));
+}
+
+}  // namespace pagewell::turns
