@@ -86,7 +86,7 @@ soak: $(ENVIRONMENT)
 # Time on a GPU is dear, so the second half runs even if the first has failed.
 gpu-check: install-offline
 	build/offline/cmake/tests/conformance/pagewell_conformance cuda; status=$$?; \
-	  $(OFFLINE_VENV) $(if $(GATE),TEST_THROUGH_THE_GATE=1) python -m pytest tests/gpu $(ARGS) && exit $$status
+	  $(OFFLINE_VENV) $(if $(NO_GATE),,TEST_THROUGH_THE_GATE=1) python -m pytest tests/gpu $(ARGS) && exit $$status
 
 npu-check: install-offline
 	build/offline/cmake/tests/conformance/pagewell_conformance ascend; status=$$?; \

@@ -4,6 +4,7 @@ The gate has to be loaded before PyTorch, so only the children import that.
 """
 
 import argparse
+import collections
 import importlib.util
 import multiprocessing
 import statistics
@@ -22,11 +23,12 @@ from turns import Turns, ratio_of_totals
 import pagewell
 
 TIMEOUT = 400
-GENERATIONS, SLEEPS, UPDATES = 8, 4, 5
+GENERATIONS, SLEEPS, UPDATES = 8, 4, 3
 TOKENS = 32
 
 _fork = multiprocessing.get_context("fork")
-_peer_sleeps, _update_wanted, _updated = _fork.Event(), _fork.Semaphore(0), _fork.Semaphore(0)
+_peer_sleeps, _finished = _fork.Event(), _fork.Event()
+_update_wanted, _updated = _fork.Semaphore(0), _fork.Semaphore(0)
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -43,13 +45,13 @@ def trainer() -> None:
     shapes = vllm_rig.shapes(**vllm_rig.LLAMA_8B)
     weights = {name: torch.empty(shape, dtype=torch.bfloat16, device="cuda") for name, shape in shapes.items()}
     offer = pagewell.publish("policy", weights)
-    for _ in range(2 * UPDATES):
+    for _ in range(UPDATES):
         _update_wanted.acquire(timeout=TIMEOUT)
         with offer.update():
             for tensor in weights.values():
-                tensor.normal_(std=0.02)
+                tensor.normal_(mean=float(tensor.ndim == 1), std=0.02)
         _updated.release()
-    _update_wanted.acquire(timeout=TIMEOUT)
+    _finished.wait(TIMEOUT)
 
 
 def update(llm: Any) -> None:
@@ -64,7 +66,7 @@ def engine(ours: bool, turn: Any) -> dict[str, list[Any]]:
         pagewell.install("cuda", gate=True)
         more["weight_transfer_config"] = {"backend": "pagewell"}
     vllm_rig.write_config(Path("model"), **vllm_rig.LLAMA_8B)
-    found: dict[str, list[Any]] = {name: [] for name in ("generate", "digest", "sleep", "wake", "in_place", "reload")}
+    found: dict[str, list[Any]] = collections.defaultdict(list)
     with turn(0):
         llm = vllm_rig.start(Path("model"), "graphs", **more)
         found["digest"].append(vllm_rig.digest(llm, TOKENS))
@@ -76,17 +78,25 @@ def engine(ours: bool, turn: Any) -> dict[str, list[Any]]:
             found["sleep"].append(seconds(lambda: llm.sleep(1)))
             found["wake"].append(seconds(llm.wake_up))
             found["digest"].append(vllm_rig.digest(llm, TOKENS))
+    print(found, flush=True)  # A later failure shows it.
     if not ours:
         llm.sleep(2)
         _peer_sleeps.set()
+        _finished.wait(TIMEOUT)  # Its exit would slow the updates.
         return found
-    for way in ("in_place", "reload"):
-        llm.collective_rpc("init_weight_transfer_engine", args=({"names": ["policy"], "in_place": way == "in_place"},))
-        for _ in range(UPDATES):
-            _update_wanted.release()
-            _updated.acquire(timeout=TIMEOUT)
+    for _ in range(UPDATES):
+        _update_wanted.release()
+        _updated.acquire(timeout=TIMEOUT)
+        digests = set()
+        for way in ("in_place", "reload"):
+            llm.collective_rpc(
+                "init_weight_transfer_engine", args=({"names": ["policy"], "in_place": way == "in_place"},)
+            )
+            found["attach"].append(seconds(lambda: update(llm)))
             found[way].append(seconds(lambda: update(llm)))
-    _update_wanted.release()
+            digests.add(vllm_rig.digest(llm, 4))
+        found["updated"] += digests
+    _finished.set()
     return found
 
 
@@ -100,8 +110,10 @@ def judge(report: Report, ours: dict[str, list[Any]], own: dict[str, list[Any]])
             name, f"<= {most} s", f"{figure(ours):.3f} s, and vLLM's own {figure(own):.3f} s", figure(ours) <= most
         )
     for name, way in (("new weights", "reload"), ("new weights, in place", "in_place")):
-        later = statistics.median(ours[way][1:])
-        report.target(name, "<= 0.05 s", f"{later:.3f} s, and {ours[way][0]:.3f} s with the attaching", later <= 0.05)
+        report.target(name, "<= 0.05 s", f"{statistics.median(ours[way]):.3f} s", statistics.median(ours[way]) <= 0.05)
+    report.note("new weights, in place, with the attaching", f"{statistics.median(ours['attach'][::2]):.3f} s")
+    arrived = len(set(ours["updated"])) == len(ours["updated"]) == UPDATES
+    report.target("each version's tokens", "new, and the same both ways", str(arrived), arrived)
     ratio, error = ratio_of_totals(own["generate"], ours["generate"])
     report.target("tokens a second", ">= 0.99 x", f"{ratio:.3f} x, with a standard error of {error:.3f}", ratio >= 0.99)
     same = set(ours["digest"]) == {own["digest"][0]}

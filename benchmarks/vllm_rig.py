@@ -14,6 +14,8 @@ ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "TORCHINDUCTOR_DETERMINISTIC": "1",  # Kernels that are chosen by timing differ in their last bits.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -21,7 +23,12 @@ ENVIRONMENT = {
 MODES = {
     "eager": {"mode": 0, "cudagraph_mode": "NONE"},
     "graphs": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2, 4, 8]},
-    "compiled": {"mode": 3, "cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 2, 4, 8]},
+    "compiled": {
+        "mode": 3,
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+        "cudagraph_capture_sizes": [1, 2, 4, 8],
+        "inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False},
+    },
 }
 SMALL = {"width": 1024, "inner": 4096, "layers": 4, "kv_heads": 8, "vocabulary": 8192}
 LLAMA_8B = {"width": 4096, "inner": 14336, "layers": 32, "kv_heads": 8, "vocabulary": 128256}

@@ -5,7 +5,8 @@
 
 # These have a hook `on_NAME` in src/gate/hooks.h.
 set(hooked
-  CtxDestroy CtxEnablePeerAccess DevicePrimaryCtxRelease DevicePrimaryCtxReset DevicePrimaryCtxRetain GetProcAddress
+  CtxCreate CtxDestroy CtxEnablePeerAccess DevicePrimaryCtxRelease DevicePrimaryCtxReset DevicePrimaryCtxRetain
+  GetProcAddress
   GraphExecChildGraphNodeSetParams GraphExecDestroy GraphExecKernelNodeSetParams GraphExecMemcpyNodeSetParams
   GraphExecMemsetNodeSetParams GraphExecNodeSetParams GraphExecUpdate GraphInstantiate GraphInstantiateWithFlags
   GraphInstantiateWithParams GraphLaunch IpcCloseMemHandle IpcGetMemHandle IpcOpenMemHandle LaunchCooperativeKernel

@@ -33,8 +33,9 @@ const Part turns_part{[](nb::module_& core) {
   module.def("pause", pause_whole, "pids"_a, "to_disk"_a = false, "releasing"_a = false, "until_used"_a = false,
              Unlocked{});
   module.def(
-      "resume", [](int pid, double seconds) { return turns::resume_process(pid, seconds, run_signal_handlers); },
-      "pid"_a, "timeout"_a, Unlocked{});
+      "resume",
+      [](const std::vector<int>& pids, double seconds) { turns::resume_processes(pids, seconds, run_signal_handlers); },
+      "pids"_a, "timeout"_a, Unlocked{});
   module.def("release_contexts", release_cuda_contexts, "pid"_a, Unlocked{});
   module.def("lacks_contexts", lacks_cuda_contexts, "pid"_a, Unlocked{});
   module.def("restore_contexts", restore_cuda_contexts, "pid"_a, Unlocked{});

@@ -17,10 +17,9 @@ _CONTEXT_BYTES = 768 << 20
 def pause(named: Sequence[int], to_disk: bool, release: bool) -> int:
     def act() -> bool:
         paused = turns.pause([one.pid for one in _find(named)], to_disk, release)
-        place = "on disk" if to_disk else "paged out"
         for one in paused:
             stays = f" {size_text(one.resident_bytes)} is shared or not paged, and stays." if one.resident_bytes else ""
-            print(f"pid {one.pid} is paused, with {size_text(one.out_bytes)} {place}.{stays}")
+            print(f"pid {one.pid} is paused, with {size_text(one.out_bytes)} paged out.{stays}")
         return all([_attempt("release", partial(_release, one.pid)) for one in paused if release])  # noqa: C419
 
     return 0 if _attempt("pause", act) else 1
@@ -30,7 +29,16 @@ def resume(named: Sequence[int], timeout: float) -> int:
     deadline = time.monotonic() + timeout
 
     def act() -> bool:
-        return all([_attempt("resume", partial(_resume, one, deadline)) for one in _find(named)])  # noqa: C419
+        found = _find(named)
+        for one in found:
+            if one.released and _may_lack_contexts(one.pid):
+                _await_room_for_contexts(one.pid, deadline)
+                turns.restore_contexts(one.pid)
+        turns.resume([one.pid for one in found if one.paused], max(deadline - time.monotonic(), 0))
+        for one in found:
+            outcome = f"runs again, with {size_text(one.out_bytes)} paged in" if one.paused else "is not paused"
+            print(f"pid {one.pid} {outcome}.")
+        return True
 
     return 0 if _attempt("resume", act) else 1
 
@@ -71,18 +79,6 @@ def _release(pid: int) -> bool:
     except RuntimeError as error:
         raise RuntimeError(f"pid {pid}: {error}. It stays paused, and keeps its context") from None
     print(f"pid {pid} has released its context.")
-    return True
-
-
-def _resume(one: turns.Paged, deadline: float) -> bool:
-    if not one.paused:
-        print(f"pid {one.pid} is not paused.")
-        return True
-    if one.released and _may_lack_contexts(one.pid):
-        _await_room_for_contexts(one.pid, deadline)
-        turns.restore_contexts(one.pid)
-    turns.resume(one.pid, max(deadline - time.monotonic(), 0))
-    print(f"pid {one.pid} runs again, with {size_text(one.out_bytes)} paged in.")
     return True
 
 

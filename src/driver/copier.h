@@ -20,6 +20,9 @@ class Copier {
   Copier& operator=(const Copier&) = delete;
   virtual ~Copier() = default;
 
+  /// Takes now whatever it would need of the device at its first use.
+  virtual void prepare() {}
+
   /// Makes copies with this host memory fast. They work without it. Pinned ranges do not overlap, and one copy lies
   /// wholly inside one of them or outside all.
   virtual void pin(Range host) = 0;

@@ -39,6 +39,8 @@ class Watch {
   /// Holds the whole process's work, on every device. Null if there is no way to learn that a device has finished but
   /// to wait for it.
   virtual Door* door() { return nullptr; }
+  /// Whether the process may have work that even an event on the whole device does not follow.
+  virtual bool has_unseen_work() { return false; }
 
   /// Zero while no graph is being captured. The warm path reads it.
   [[nodiscard]] virtual const std::atomic<int>& captures() const = 0;

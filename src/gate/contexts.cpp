@@ -6,6 +6,7 @@
 #include "gate/captures.h"
 #include "gate/hooks.h"
 #include "gate/kernels.h"
+#include "gate/room.h"
 #include "gate/streams.h"
 #include "gate/usage.h"
 
@@ -16,6 +17,8 @@ struct Primaries {
   Mutex mutex;
   std::map<int, CUcontext> of_devices PAGEWELL_GUARDED_BY(mutex);
 };
+
+std::atomic<int> own_contexts{0};
 
 bool is_active(CUdevice device) {
   unsigned flags = 0;
@@ -61,9 +64,19 @@ std::optional<Context> describe(CUcontext context) {
   return found && found->handle == context ? found : std::nullopt;
 }
 
+bool has_own_contexts() { return own_contexts > 0; }
+
+CUresult create_context(Call call, CUdevice device) {
+  const CUresult result = with_room(call, device);
+  if (result == CUDA_SUCCESS) ++own_contexts;
+  return result;
+}
+
 CUresult on_CtxDestroy(Call call, CUcontext context) {
   const CUresult result = call();
-  if (result == CUDA_SUCCESS) forget_context(context);
+  if (result != CUDA_SUCCESS) return result;
+  forget_context(context);
+  --own_contexts;
   return result;
 }
 

@@ -34,4 +34,7 @@ class InContext {
   bool pushed_;
 };
 
+/// `Gate` describes it.
+bool has_own_contexts();
+
 }  // namespace pagewell::gate

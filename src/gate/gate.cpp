@@ -3,6 +3,7 @@
 
 #include "gate/allocations.h"
 #include "gate/captures.h"
+#include "gate/contexts.h"
 #include "gate/kernels.h"
 #include "gate/streams.h"
 #include "gate/usage.h"
@@ -29,6 +30,7 @@ extern "C" [[gnu::visibility("default")]] const pagewell::gate::Gate* pagewell_g
                               .hold_captures = hold_captures,
                               .release_captures = release_captures,
                               .door = []() -> pagewell::Door* { return &the<Barrier>(); },
+                              .has_own_contexts = has_own_contexts,
                               .watch = watch,
                               .await_calls = [] { the<Barrier>().await_calls(longest_call); },
                               .list_libraries = list_libraries,

@@ -61,6 +61,12 @@ CUresult on_GetProcAddress(Call call, const char* name, void** function, int ver
 
 // contexts.cpp
 
+CUresult create_context(Call call, CUdevice device);
+/// In every version the device comes last.
+template <class... Arguments>
+CUresult on_CtxCreate(Call call, const Arguments&... arguments) {
+  return create_context(call, std::get<sizeof...(Arguments) - 1>(std::tie(arguments...)));
+}
 CUresult on_CtxDestroy(Call call, CUcontext context);
 CUresult on_DevicePrimaryCtxRelease(Call call, CUdevice device);
 CUresult on_DevicePrimaryCtxReset(Call call, CUdevice device);

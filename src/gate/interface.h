@@ -55,6 +55,8 @@ struct Gate {
 
   /// Every call that queues work, starts a capture or needs mapped memory passes through it.
   Door* (*door)();
+  /// Whether the program has made a context beside the primary ones, and not destroyed it.
+  bool (*has_own_contexts)();
 
   /// From now on, a call that names one of these addresses goes to `Client::touch` first. They replace the device's
   /// earlier ones, and do not overlap. False if the host is out of memory.

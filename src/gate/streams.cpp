@@ -6,6 +6,7 @@
 #include "base/mix.h"
 #include "gate/captures.h"
 #include "gate/hooks.h"
+#include "gate/room.h"
 
 namespace pagewell::gate {
 namespace {
@@ -92,7 +93,7 @@ void list_streams(int device, void (*visit)(void* state, StreamHandle stream, bo
 }
 
 CUresult on_StreamCreate(Call call, const CUstream* stream, unsigned flags) {
-  const CUresult result = call();
+  const CUresult result = with_room(call);
   const std::optional<Context> context = result == CUDA_SUCCESS ? current_context() : std::nullopt;
   if (!context) return result;
   auto& streams = the<Streams>();

@@ -105,7 +105,7 @@ Address Allocator::hand_out(Span& block, const Request& request) noexcept {
 // With room to grow
 
 [[gnu::noinline]] Address Allocator::allocate_slowly(Pending pending) {
-  RoomSeeker seeker{quota_->turns()};
+  RoomSeeker seeker{quota_->turns(), capabilities_.host_pages};
   do {
     if (const Address address = try_slowly(pending); address != Address{}) return address;
   } while (await_turn(pending, seeker));

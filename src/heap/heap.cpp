@@ -255,6 +255,11 @@ void Heap::scrub_around(Address address, std::chrono::steady_clock::time_point d
 
 void Heap::trim(std::optional<PoolId> only) {
   if (parts_->captures.under_way()) return;
+  {
+    // Giving memory back is no reason to page the rest in, and the pager drops whatever is idle.
+    const Locked locked{parts_->lock};
+    if (parts_->stats.paged_out_bytes != 0_B) return parts_->reclaimer.empty_dead_pools(only);
+  }
   const Barrier::Pass paged_in{parts_->barrier};
   const Finally settle{[this] { parts_->mover.settle_frees(); }};
   parts_->blocks.collect_all();

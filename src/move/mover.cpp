@@ -23,7 +23,7 @@ Mover::Mover(HeapLock& lock, Driver& driver, Lanes& lanes, Residency& residency,
 
 void Mover::in_turn(std::span<Mover* const> movers, const std::function<void(std::deque<Transaction>&)>& transact) {
   std::vector<RoomSeeker> seekers;
-  for (const Mover* mover : movers) seekers.emplace_back(mover->quota_->turns());
+  for (const Mover* mover : movers) seekers.emplace_back(mover->quota_->turns(), false);
   for (;;) {
     std::deque<Transaction> all;
     try {
@@ -36,7 +36,7 @@ void Mover::in_turn(std::span<Mover* const> movers, const std::function<void(std
       bool any = false;
       for (std::size_t index = 0; index < movers.size(); ++index) {
         if (lacking[index] == 0_B) continue;
-        any = seekers[index].wait(lacking[index], lacking[index]) && !seekers[index].borrows();
+        any = seekers[index].wait(lacking[index], lacking[index]);
         if (!any) throw;
       }
       if (!any) throw;

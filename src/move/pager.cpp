@@ -226,6 +226,7 @@ bool Pager::page_in(Tier tier) {
     abandon_arrivals();
     throw;
   }
+  if (tier == Tier::host) finish_page_in();
   return !restoring.empty();
 }
 
@@ -242,8 +243,14 @@ bool Pager::finish_page_in() {
     abandon_arrivals();
     throw;
   }
+  std::vector<SlotId> on_host;  // Their copies would double what they take of it.
+  const Finally drop_their_copies{[&] {
+    for (const SlotId slot : on_host) swap().drop(slot);
+  }};
   const Locked locked{*lock_};
+  on_host.reserve(arriving_.size());
   for (Page* page : std::exchange(arriving_, {})) {
+    if (page->tier == Tier::host) on_host.push_back(page->absence->slot);
     page->absence.reset();
     counters_.moved_in += page->size;
   }

@@ -33,8 +33,7 @@ bool Swap::covers(const LivePage& page, Fingerprint contents, const SwapPlace& p
   if (disk_.is_current(page.id, contents)) return true;
   if (place.keep == Keep::host && host_.is_current(page.id, contents)) return true;
   if (contents != of_zeroes(page.range.size)) return false;
-  host_.drop(page.id);
-  disk_.drop(page.id);
+  drop(page.id);
   return true;
 }
 
@@ -74,6 +73,11 @@ void Swap::start_restoring(std::span<const LivePage> pages) {
 void Swap::abandon_restoring() noexcept {
   host_.abandon_restoring();
   disk_.abandon_restoring();
+}
+
+void Swap::drop(SlotId slot) noexcept {
+  host_.drop(slot);
+  disk_.drop(slot);
 }
 
 void Swap::drop_all_but(std::span<const SlotId> slots) noexcept {

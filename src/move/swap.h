@@ -35,9 +35,9 @@ class Swap {
   void finish_restoring() { host_.finish_restoring(); }
   void abandon_restoring() noexcept;
 
+  void drop(SlotId slot) noexcept;
   /// `slots` are in order.
   void drop_all_but(std::span<const SlotId> slots) noexcept;
-  [[nodiscard]] bool empty() const { return host_.size() + disk_.size() == 0_B; }
 
  private:
   bool host_has_room(std::span<const LivePage> pages, const SwapPlace& place) const;

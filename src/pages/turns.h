@@ -27,14 +27,14 @@ class Turns {
 
   /// Waits until the device has `wanted` free, or at least `least`. The caller holds nothing that would keep its own
   /// heap from being paged out meanwhile.
-  virtual Grant await_room(Bytes least, Bytes wanted) PAGEWELL_UNLOCKED = 0;
+  virtual Grant await_room(Bytes least, Bytes wanted, bool may_borrow) PAGEWELL_UNLOCKED = 0;
 };
 
 /// The waits of one call that tries again and again. Each asks for more, until there is no more to be had.
 class RoomSeeker {
  public:
-  /// `turns` is null if the heap takes none.
-  explicit RoomSeeker(Turns* turns) : turns_{turns} {}
+  /// `turns` is null if the heap takes none. Unless it `may_borrow`, it waits for as long as a neighbour is stuck.
+  RoomSeeker(Turns* turns, bool may_borrow) : turns_{turns}, may_borrow_{may_borrow} {}
 
   /// The process may be paged out before it can use a grant, so even the last of the room is worth a few tries.
   [[nodiscard]] bool can_wait() const { return turns_ != nullptr && short_grants_ < 3; }
@@ -43,8 +43,9 @@ class RoomSeeker {
   /// Whether another try is worth while.
   bool wait(Bytes least, Bytes wanted) PAGEWELL_UNLOCKED {
     if (!can_wait()) return false;
+    may_borrow_ = may_borrow_ && !borrows();  // It has been of no use.
     grant_ = {};
-    grant_ = turns_->await_room(least, wanted + more_);
+    grant_ = turns_->await_room(least, wanted + more_, may_borrow_);
     more_ = std::max(more_ * 2, 32_MiB);
     short_grants_ += grant_.verdict == Turns::Verdict::room ? 0 : 1;
     return grant_.verdict != Turns::Verdict::never;
@@ -52,6 +53,7 @@ class RoomSeeker {
 
  private:
   Turns* turns_;
+  bool may_borrow_;
   Turns::Grant grant_;
   Bytes more_{};
   int short_grants_ = 0;

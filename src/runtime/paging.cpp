@@ -16,9 +16,16 @@ namespace {
 
 using turns::Scheduler;
 
-/// `pagewell run` sets it to a random number, the same for all of a command's processes.
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp): a program may clear its environment later.
-const std::uint64_t own_command = std::strtoull(environment_variable("PAGEWELL_RUN_TURNS").c_str(), nullptr, 10);
+/// `pagewell run` sets the variable to a random number, the same for all of a command's processes. Under one Jupyter
+/// server, each notebook is a command of its own.
+std::uint64_t command_in_environment() noexcept {
+  const char* const command = std::getenv("PAGEWELL_RUN_TURNS");
+  const char* const notebook = std::getenv("JPY_SESSION_NAME");
+  if (command == nullptr) return 0;
+  return raw(turns::key_of(notebook != nullptr ? notebook : "")) * raw(turns::key_of(command));  // Both are odd.
+}
+
+const std::uint64_t own_command = command_in_environment();  // A program may clear its environment later.
 
 turns::Settings settings_in_environment() {
   turns::Settings settings{.command = own_command, .backup_folder = [] { return runtime().regions().backup_folder(); }};
@@ -56,8 +63,9 @@ class DeviceTurns final : public Turns {
   DeviceTurns(const std::string& uuid, std::function<Bytes()> room)
       : device_{turns::key_of(uuid)}, room_{std::move(room)} {}
 
-  Grant await_room(Bytes least, Bytes wanted) override {
-    return scheduler().await_room({.device = device_, .least = least, .wanted = wanted, .room = room_});
+  Grant await_room(Bytes least, Bytes wanted, bool may_borrow) override {
+    return scheduler().await_room(
+        {.device = device_, .least = least, .wanted = wanted, .may_borrow = may_borrow, .room = room_});
   }
 
  private:
@@ -84,8 +92,11 @@ void enable_paging(Heap& heap, Budget& budget) {
     if (takes_turns()) throw;
     return;  // With no thread to spare, the process only cannot be paused.
   }
-  // Like the heap, it lasts as long as the process.
-  if (takes_turns()) heap.set_turns(new DeviceTurns{heap.driver().uuid(), [&heap] { return heap.pager().room(); }});
+  if (takes_turns()) {
+    attempt([&] { heap.driver().copier().prepare(); });  // The device will be full when it is first needed.
+    // Like the heap, it lasts as long as the process.
+    heap.set_turns(new DeviceTurns{heap.driver().uuid(), [&heap] { return heap.pager().room(); }});
+  }
   scheduler().add(heap, budget);
   process_local<Paging>().has_heap = true;
 }
@@ -108,7 +119,7 @@ void make_room_for_driver(int index, Bytes size, const std::function<bool()>& re
   if (heap != nullptr) room = [heap] { return heap->driver().memory().free; };
   DeviceTurns turns{cuda_uuid(index), std::move(room)};
   const Bytes for_a_context = heap == nullptr ? 768_MiB : 0_B;
-  for (RoomSeeker seeker{&turns}; seeker.wait(std::max(size, 1_B), size + for_a_context + 64_MiB) && !retry();) {
+  for (RoomSeeker seeker{&turns, false}; seeker.wait(std::max(size, 1_B), size + for_a_context + 64_MiB) && !retry();) {
   }
 }
 

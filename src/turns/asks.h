@@ -16,6 +16,7 @@ struct Ask {
   DeviceKey device{};
   Bytes least{};
   Bytes wanted{};
+  bool may_borrow = false;
   /// What the device has free for it. Null before there is a context to ask in.
   std::function<Bytes()> room{};
 

@@ -22,8 +22,8 @@ struct Command {
     hold,     // Approach the safe point. The reply says at once whether it has been reached.
     step,     // The same, after letting a few calls through.
     pause,    // At the safe point: page everything out, and stay so.
-    unpause,  // Come back when there is room, and reply at once.
-    resume,   // Come back now, or stay paused.
+    unpause,  // Run again, as soon as there is room. The reply comes at once.
+    resume,   // Bring the pages back now, and stay stopped for `unpause`. Otherwise stay paused.
   };
 
   std::array<char, 12> magic = control_magic;

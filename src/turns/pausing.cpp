@@ -16,11 +16,12 @@ void Pausing::obey(const Command& command) {
   if (command.verb == Verb::hold || command.verb == Verb::step) {
     if (!paused) wish_ = Wish::hold;
     step_ = command.verb == Verb::step;
-  } else if (command.verb == Verb::pause && !(paused && terms_.releasing != 0)) {
+  } else if (command.verb == Verb::pause &&
+             !(paused && (terms_.releasing != 0 || command.until_used > terms_.until_used))) {
     before_ = std::exchange(wish_, Wish::pause) == Wish::pause ? Wish::pause : Wish::none;
     terms_ = command;
     awaited_since_ = Clock::now();
-  } else if (command.verb == Verb::unpause && paused) {
+  } else if (command.verb == Verb::unpause) {
     wish_ = Wish::none;
   } else if (command.verb == Verb::resume && paused) {
     before_ = std::exchange(wish_, Wish::resume);
@@ -34,6 +35,7 @@ void Pausing::obey(const Command& command) {
 void Pausing::undo() {
   if (std::exchange(awaited_since_, std::nullopt)) wish_ = before_;
   if (wish_ == Wish::hold) wish_ = Wish::none;
+  if (wish_ == Wish::resume) wish_ = Wish::pause;
 }
 
 void Pausing::answer() {
@@ -54,9 +56,7 @@ std::optional<Code> Pausing::overdue() const {
 }
 
 void Pausing::succeed() {
-  if (!std::exchange(awaited_since_, std::nullopt)) return;
-  if (wish_ == Wish::resume) wish_ = Wish::none;
-  answer();
+  if (std::exchange(awaited_since_, std::nullopt)) answer();
 }
 
 bool Pausing::fail(const Error& error) {

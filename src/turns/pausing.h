@@ -15,7 +15,7 @@ class Pausing {
     none,
     hold,    // At the safe point, with its pages where they are.
     pause,   // Paged out.
-    resume,  // Running again, or else paused.
+    resume,  // Paged in and still stopped, or else paused.
   };
 
   /// `status` gives a reply's `drained` and its sizes.

@@ -14,16 +14,22 @@ using Verb = Command::Verb;
 
 constexpr auto time_to_drain = 30s;
 
-Reply await_reply(const Client& client, const Interrupt& interrupt) {
+std::optional<Reply> reply_within(const Client& client, std::chrono::milliseconds most) {
+  const auto stopped = [&] { return run_state(static_cast<std::uint64_t>(client.pid())) == RunState::stopped; };
   try {
     // A tracer such as strace stops a running process for a moment at each system call.
-    for (int stopped = 0; stopped < 10; interrupt()) {
-      if (const std::optional<Reply> reply = client.receive(50ms)) return *reply;
-      stopped = run_state(static_cast<std::uint64_t>(client.pid())) == RunState::stopped ? stopped + 1 : 0;
+    for (int looks = 0; looks < 10; ++looks) {
+      if (const std::optional<Reply> reply = client.receive(most); reply || !stopped()) return reply;
     }
     throw Error{Code::wrong_state, "a signal or a debugger has stopped it. Continue it first"};
   } catch (const Error& error) {
     throw Error{error.code(), "pid ", client.pid(), ": ", error.what()};
+  }
+}
+
+Reply await_reply(const Client& client, const Interrupt& interrupt) {
+  for (;; interrupt()) {
+    if (const std::optional<Reply> reply = reply_within(client, 50ms)) return *reply;
   }
 }
 
@@ -98,11 +104,23 @@ std::vector<Paged> pause_processes(std::span<const int> pids, Command how, const
   return paged;
 }
 
-Paged resume_process(int pid, double seconds, const Interrupt& interrupt) {
+void resume_processes(std::span<const int> pids, double seconds, const Interrupt& interrupt) {
   constexpr double longest_ms = 1e12;
-  const Client client = connect_to(pid);
   const auto patience = static_cast<std::uint64_t>(std::min(seconds * 1000, longest_ms));
-  return describe(client, ask(client, {.verb = Verb::resume, .patience_ms = patience}, interrupt));
+  std::vector<Client> clients;
+  for (const int pid : pids)
+    clients.emplace_back(connect_to(pid)).send({.verb = Verb::resume, .patience_ms = patience});
+  for (std::vector<bool> ready(clients.size()); std::ranges::count(ready, false) != 0; interrupt()) {
+    for (std::size_t index = 0; index < clients.size(); ++index) {
+      if (ready[index]) {
+        ask(clients[index], {.verb = Verb::look}, interrupt);  // Or it would take this process for stopped.
+      } else {
+        ready[index] = reply_within(clients[index], 50ms).has_value();
+      }
+    }
+  }
+  for (const Client& client : clients) client.send({.verb = Verb::unpause});
+  for (const Client& client : clients) await_reply(client, [] {});
 }
 
 }  // namespace pagewell::turns

@@ -25,7 +25,7 @@ std::optional<Paged> look_at(int pid, const Interrupt& interrupt);
 /// Stops the processes at one point of their work, and pages them out as `how` says. All or nothing.
 std::vector<Paged> pause_processes(std::span<const int> pids, Command how, const Interrupt& interrupt);
 
-/// Waits for up to `seconds` for room. If it throws, the process is still paused.
-Paged resume_process(int pid, double seconds, const Interrupt& interrupt);
+/// Waits for up to `seconds` for room. None runs until all have their pages, and if it throws, all are still paused.
+void resume_processes(std::span<const int> pids, double seconds, const Interrupt& interrupt);
 
 }  // namespace pagewell::turns

@@ -21,7 +21,10 @@ bool SafePoint::devices_finished() {
 
 bool SafePoint::approach() {
   const auto capturing = [this] { return std::ranges::any_of(heaps_, &Heap::capturing); };
-  if (gate_ == nullptr) return false;
+  if (gate_ == nullptr) return true;  // It has only a context, and nothing to move.
+  if (heaps_.front()->driver().watch()->has_unseen_work()) {
+    throw Error{Code::unavailable, "it has made a CUDA context of its own, whose work pagewell cannot wait for"};
+  }
   if (!shut_) {
     if (capturing() || !gate_->shut()) return false;
     shut_ = true;
@@ -44,6 +47,7 @@ bool SafePoint::approach() {
 
 void SafePoint::step() {
   constexpr int longest_stride = 4096;
+  if (gate_ == nullptr) return;
   open_heaps();
   marked_ = false;
   gate_->admit(stride_);

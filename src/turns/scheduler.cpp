@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "base/host_memory.h"
 #include "ledger/presence.h"
 
 namespace pagewell::turns {
@@ -69,16 +70,22 @@ void Scheduler::end() noexcept {
   std::ranges::all_of(seats_, is_back) ? safe_point_.leave() : safe_point_.abandon();
 }
 
+/// A heap that opens while the process is stopped has not been drained, and is left out until it runs again.
+void Scheduler::seat_arrivals() {
+  const MutexLock lock{arrivals_mutex_};
+  if (mine_.phase > Phase::draining) {
+    called_back_ = called_back_ || !arrivals_.empty();
+    return;
+  }
+  for (const Seat& seat : std::exchange(arrivals_, {})) {
+    seats_.push_back(seat);
+    safe_point_.add(*seat.heap, *seat.heap->driver().watch()->door());
+  }
+}
+
 void Scheduler::observe() {
   now_ = Clock::now();
-  // A heap that opens while the process is stopped has not been drained, and is left out until it runs again.
-  if (mine_.phase <= Phase::draining) {
-    const MutexLock lock{arrivals_mutex_};
-    for (const Seat& seat : std::exchange(arrivals_, {})) {
-      seats_.push_back(seat);
-      safe_point_.add(*seat.heap, *seat.heap->driver().watch()->door());
-    }
-  }
+  seat_arrivals();
   const bool running = mine_.phase == Phase::running;
   const bool asked = asks_.any();
   const bool involved = asked || turn_.waits() || drains() || lately_ordered();
@@ -110,17 +117,22 @@ void Scheduler::heed_client() {
 
 void Scheduler::run() {
   const Kin kin = kin_of(mine_, others_, now_);
-  if ((kin.ordered || kin.any_stopping) && !kin.any_refusing && now_ >= mine_.refuses_until && !seats_.empty()) {
+  if ((kin.ordered || kin.any_stopping) && !kin.any_refusing && now_ >= mine_.refuses_until) {
     return begin_drain(Reason::neighbour);
   }
   if (asks_.any()) return judge_asks();
   if (turn_.waits()) count({.wait_time = turn_.end_wait(now_)});
   waiter_.forget();
   if (wants_repayment()) begin_drain(Reason::repayment);
-  if (drop_copies_at_ && now_ >= *drop_copies_at_) {
-    drop_copies_at_.reset();
-    for (const Seat& seat : seats_) seat.pager().drop_copies();
-  }
+  if (drop_copies_at_ && now_ >= next_host_check_) review_copies();
+}
+
+/// While the pages are in, their copies are only a cache, and a pinned one that the kernel cannot drop.
+void Scheduler::review_copies() {
+  next_host_check_ = now_ + 250ms;
+  if (const DeviceMemory host = host_memory(); now_ < drop_copies_at_ && host.free >= host.total / 4) return;
+  drop_copies_at_.reset();
+  for (const Seat& seat : seats_) seat.pager().drop_copies();
 }
 
 void Scheduler::judge_asks() {
@@ -265,7 +277,8 @@ void Scheduler::come_back(const Kin& kin) {
     return;
   }
   moved_ = progress == Waiter::Progress::moving;
-  if (progress == Waiter::Progress::complete && (!kin.any_out || resuming)) return start();
+  if (progress == Waiter::Progress::complete && resuming) return pausing_.succeed();
+  if (progress == Waiter::Progress::complete && !kin.any_out) return start();
   const std::optional<Code> overdue = pausing_.overdue();
   if (progress != Waiter::Progress::hopeless || !overdue) return;
   const Seat& seat = *std::ranges::max_element(seats_, {}, [](const Seat& one) { return one.figures.out; });
@@ -289,7 +302,6 @@ void Scheduler::start() {
   const std::uint64_t switches = std::exchange(gave_way_, false) ? 1 : 0;
   count(std::exchange(was_paused_, false) ? Counters{.resumes = 1, .resume_time = waited}
                                           : Counters{.switches = switches, .wait_time = waited});
-  pausing_.succeed();
 }
 
 /// Its own reason to stop has ended.
@@ -306,11 +318,11 @@ void Scheduler::call_back() {
 /// To drain or to page out.
 void Scheduler::fail(const Error& error) {
   if (pausing_.fail(error)) return;
-  if (mine_.phase == Phase::stopped && !std::exchange(warned_, true)) {
-    (void)std::fprintf(stderr,
-                       "pagewell: cannot page this process out: %s. Free some host memory or disk space, or set "
-                       "PAGEWELL_BACKUP_DIR to a folder with room.\n",
-                       error.what());
+  if (mine_.phase != Phase::running && !std::exchange(warned_, true)) {
+    const bool full = error.code() == Code::storage || error.code() == Code::out_of_memory;
+    (void)std::fprintf(
+        stderr, "pagewell: cannot page this process out: %s.%s\n", error.what(),
+        full ? " Free some host memory or disk space, or set PAGEWELL_BACKUP_DIR to a folder with room." : "");
   }
   if (reason_ == Reason::repayment) call_back();
   refuse();

@@ -51,9 +51,11 @@ class Scheduler {
     client,
   };
 
+  void seat_arrivals();
   void observe();
   void heed_client();
   void run();
+  void review_copies();
   void judge_asks();
   [[nodiscard]] bool wants_repayment();
   void drain();
@@ -103,6 +105,7 @@ class Scheduler {
   Time drain_deadline_{};
   Time last_ordered_{};
   Time next_repayment_{};
+  Time next_host_check_{};
   std::optional<Time> drop_copies_at_;
   std::optional<Time> failing_since_;  // To bring pages back.
   unsigned refusals_ = 0;              // In a row.

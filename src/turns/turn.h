@@ -42,6 +42,9 @@ class Turn {
     occasional_ = kin.occasional != 0;
   }
 
+  /// While nobody could make its room, it lets everybody pass.
+  void set_hopeless(bool hopeless) { hopeless_ = hopeless; }
+
   /// Its turn has come, and pages have begun to move for it.
   void note_moving(Time now) { moving_since_ = moving_since_.value_or(now); }
 
@@ -54,6 +57,7 @@ class Turn {
       has_had_one_ = true;
     }
     moving_since_.reset();
+    hopeless_ = false;
     last_active_ = now;
     return now - std::exchange(waiting_since_, std::nullopt).value_or(now);
   }
@@ -71,7 +75,7 @@ class Turn {
     standing.idle_after = idle_after();
     standing.waits = waits() ? 1 : 0;
     standing.occasional = occasional_ ? 1 : 0;
-    standing.place = place_;
+    standing.place = hopeless_ ? std::max(place_, standing.written) + 1h : place_;
     standing.slice_end = began_ + slice();
     standing.short_slice_end = began_ + std::min(slice(), std::max<Duration>(cost_ * 3 / 2, 50ms));
   }
@@ -96,6 +100,7 @@ class Turn {
   std::optional<Time> waiting_since_;
   std::optional<Time> moving_since_;
   bool occasional_ = false;
+  bool hopeless_ = false;
   bool continues_ = false;
   bool has_had_one_ = false;
 };

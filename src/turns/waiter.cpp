@@ -14,13 +14,13 @@ constexpr auto time_to_hope = 3s;
 /// Neighbours free a little more than is wanted, since the driver and the next allocations will want some too.
 Bytes margin_of(const Outlook& outlook, Bytes room) { return std::min(256_MiB, (room + outlook.now) / 32); }
 
-void warn_of_borrowing() {
-  static std::atomic<bool> warned{false};
-  if (warned.exchange(true)) return;
-  (void)std::fputs(
-      "pagewell: the GPU's memory is with a process that cannot give it up now, so some tensors are in host memory "
-      "until it does. They are slower there. `pagewell top` shows the process.\n",
-      stderr);
+void warn(bool borrows) {
+  static std::array<std::atomic<bool>, 2> warned{};
+  if (warned.at(borrows ? 1 : 0).exchange(true)) return;
+  (void)std::fprintf(stderr,
+                     "pagewell: the GPU's memory is with a process that cannot give it up now, so %s until it does. "
+                     "`pagewell top` shows the process.\n",
+                     borrows ? "some tensors are in host memory, and slower," : "this one waits");
 }
 
 }  // namespace
@@ -54,14 +54,20 @@ std::optional<Verdict> Waiter::judge(Ask& ask, Scene scene) {
   if (room >= outlook.ahead + ask.wanted) return Verdict::room;
   if (!outlook.fresh) return {};
   if (room + theirs < ask.least) return Verdict::never;
+  const bool hopeless = outlook.stuck != 0_B && room + outlook.coming() < ask.wanted;
+  const bool desperate = hopeless && despairs(scene.now);
+  turn_->set_hopeless(desperate);
+  if (desperate) {
+    if (!ask.may_borrow && room >= ask.least && !std::exchange(tried_last_room_, true)) return Verdict::last_room;
+    warn(ask.may_borrow);
+    return ask.may_borrow ? std::optional{Verdict::borrow} : std::nullopt;
+  }
   if (outlook.ahead != 0_B) return {};
   if (theirs == 0_B) return Verdict::last_room;
   if (room + outlook.now >= ask.wanted || outlook.now == outlook.coming()) {
     order(outlook, excess(outlook.ours - granted + margin_of(outlook, room), room), scene);
   }
-  if (outlook.stuck == 0_B || room + outlook.coming() >= ask.wanted || !despairs(scene.now)) return {};
-  warn_of_borrowing();
-  return Verdict::borrow;
+  return {};
 }
 
 Waiter::Progress Waiter::bring_back(std::span<Seat> seats, bool may_borrow, Scene scene) {
@@ -85,18 +91,18 @@ Waiter::Progress Waiter::bring_back(Seat& seat, bool may_borrow, Scene scene) {
   if (out == 0_B) return pager.page_in(Tier::device) ? Progress::moving : Progress::complete;
   const Outlook outlook = look(seat.device, out, scene);
   const Bytes room = pager.room();
-  if (outlook.ahead != 0_B && room < outlook.ahead + outlook.ours) return Progress::waiting;
-
-  // Room that cannot become enough is left to those who can use it.
   const bool short_for_good = outlook.fresh && room + outlook.coming() < outlook.ours;
-  const bool borrows = short_for_good && may_borrow && despairs(scene.now);
-  if (room + outlook.now >= outlook.ours || borrows) {
+  const bool first = outlook.ahead == 0_B || room >= outlook.ahead + outlook.ours;
+  turn_->set_hopeless(short_for_good);
+  if (!short_for_good && (!first || room + outlook.now < outlook.ours)) return Progress::waiting;
+
+  // Room that cannot become enough is left to those who can use it, until host pages are to make up the rest.
+  if (!short_for_good || (first && may_borrow && despairs(scene.now))) {
     const Bytes margin = margin_of(outlook, room) + (scene.mine.occasional != 0 ? 0_B : seat.dropped);
-    order(outlook, excess(outlook.ours + margin, room), scene);
+    if (outlook.ahead == 0_B) order(outlook, excess(outlook.ours + margin, room), scene);
+    turn_->note_moving(scene.now);
     if (room != 0_B && pager.page_in(Tier::device)) return Progress::moving;
     if (outlook.coming() != 0_B) return Progress::waiting;
-  } else if (!short_for_good) {
-    return Progress::waiting;
   }
   if (scene.now >= next_plea_) {
     // Processes that take no turns still give up their idle pages.
@@ -104,7 +110,7 @@ Waiter::Progress Waiter::bring_back(Seat& seat, bool may_borrow, Scene scene) {
     if (seat.budget->ask_neighbours(out)) return Progress::waiting;
   }
   if (!may_borrow || !despairs(scene.now) || !seat.heap->driver().capabilities().host_pages) return Progress::hopeless;
-  warn_of_borrowing();
+  warn(true);
   seat.has_borrowed = true;
   return pager.page_in(Tier::host) ? Progress::moving : Progress::hopeless;
 }

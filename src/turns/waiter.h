@@ -34,7 +34,10 @@ class Waiter {
   /// Whether the device could give a running process room for its borrowed pages.
   [[nodiscard]] static bool could_repay(const Seat& seat, Scene scene);
 
-  void forget() { hopeless_since_.reset(); }
+  void forget() {
+    hopeless_since_.reset();
+    tried_last_room_ = false;
+  }
 
  private:
   Progress bring_back(Seat& seat, bool may_borrow, Scene scene);
@@ -45,6 +48,7 @@ class Waiter {
   Turn* turn_;
   std::optional<Time> hopeless_since_;
   Time next_plea_{};
+  bool tried_last_room_ = false;
 };
 
 }  // namespace pagewell::turns

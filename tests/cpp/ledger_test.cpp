@@ -97,7 +97,7 @@ TEST_F(Ledger, TheDefaultFolderIsPrivateOrRefused) {
 
   setenv("PAGEWELL_STATE_DIR", made.c_str(), 1);
   const Process on_purpose;
-  EXPECT_EQ(raw(fs::status(made + "/ledger-GPU-test.v3").permissions()), 0666);
+  EXPECT_EQ(raw(fs::status(made + "/ledger-GPU-test.v4").permissions()), 0666);
 }
 
 TEST_F(Ledger, OnlyABudgetNeedsTheDefaultFolder) {

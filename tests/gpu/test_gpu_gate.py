@@ -1,4 +1,4 @@
-"""The gate, under real libraries. `make gpu-check GATE=1` runs these, and every other test through it."""
+"""The gate, under real libraries."""
 
 import ctypes
 import importlib
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import pagewell
 
-pytestmark = pytest.mark.skipif("TEST_THROUGH_THE_GATE" not in os.environ, reason="needs GATE=1")
+pytestmark = pytest.mark.skipif("TEST_THROUGH_THE_GATE" not in os.environ, reason="needs the gate")
 
 
 def with_triton(x):

@@ -9,13 +9,19 @@ from pathlib import Path
 
 import driver_calls as cu
 import pytest
+import torch
 import vllm_rig
 from allocators import GiB
 from gpu_support import RUN, command, side_by_side
 
+import pagewell
 from pagewell._monitor import usage
 
-pytestmark = [pytest.mark.bare, pytest.mark.engine]
+pytestmark = [
+    pytest.mark.bare,
+    pytest.mark.engine,
+    pytest.mark.skipif("TEST_THROUGH_THE_GATE" not in os.environ, reason="needs the gate"),
+]
 
 PROGRAMS = Path(__file__).with_name("programs")
 SECONDS = float(os.environ.get("TEST_TURNS_SECONDS", "180"))
@@ -49,6 +55,16 @@ def plain(commands):
 def check(logs, names):
     for name in names:
         assert set(results(logs[name])) == set(results(logs[f"{name}-alone"])), name
+
+
+def test_a_process_with_a_context_of_its_own_is_not_paged_out():
+    pagewell.install("cuda")
+    torch.ones(1, device="cuda")
+    context = cu.made("cuCtxCreate", 0, 0, 0, 0)
+    with pytest.raises(RuntimeError, match="context of its own"):
+        pagewell.pause()
+    cu.call("cuCtxDestroy", context)
+    pagewell.pause()
 
 
 @pytest.mark.alone

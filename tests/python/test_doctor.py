@@ -330,7 +330,7 @@ def test_a_named_state_folder_that_is_unusable_fails(monkeypatch):
 
 def test_a_damaged_ledger_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PAGEWELL_STATE_DIR", str(tmp_path))
-    (tmp_path / "ledger-GPU-1.v3").write_text("rubbish")
+    (tmp_path / "ledger-GPU-1.v4").write_text("rubbish")
     _, finding = system.folders()
     assert (finding.check, finding.status) == ("ledger", "warning") and "ledger-GPU-1" in finding.summary
 

@@ -105,7 +105,7 @@ def make_worker(sleep=True, connector=None, ranks=1, cumem=False, backend=None):
     config.model_config.configure_mock(
         enable_sleep_mode=sleep, enable_cumem_allocator=sleep or cumem, quantization=None
     )
-    config.model_config.configure_mock(sleep_mode_backend="cumem", enforce_eager=False)
+    config.model_config.configure_mock(sleep_mode_backend="cumem", enforce_eager=False, is_moe=False)
     config.model_config.sleep_preserve_parameter_names = []
     config.parallel_config.configure_mock(world_size=ranks, data_parallel_size=1, disable_custom_all_reduce=False)
     config.cache_config.enable_extensible_kv_cache = False
@@ -353,6 +353,10 @@ def test_the_weight_transfer_engine_loads_only_whole_versions(release):
     with pytest.raises(RuntimeError, match="at 2 already"):
         update(version=1)
     assert update() == [{2}]
+    with mock.patch.object(runner.model, "load_weights", side_effect=KeyError("module.weight")):
+        with pytest.raises(RuntimeError, match=r"module.weight.*update again"):
+            update()
+        assert not any(parameter.is_meta for parameter in runner.model.parameters())
 
     trainer.start(-3)
     trainer.wait()

@@ -1,6 +1,7 @@
 """`pagewell explain` on snapshots that PyTorch could have written: its figures, its text and its page."""
 
 import copy
+import gzip
 import html
 import json
 import pickle
@@ -8,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -129,6 +131,17 @@ def test_the_text_names_growth_failure_and_remedy(command):
     assert "Remedy: What /home/me/train.py:3 makes is kept" in out
 
 
+def test_results_that_are_collected_and_then_dropped_are_no_leak():
+    program = Program()
+    for _ in range(3):
+        results = []
+        for _ in range(8):
+            program.free(*[program.make(MIB // 4, at(2, *in_model(line))) for line in (10, 20)])
+            results.append(program.make(MIB, at(2, *in_model(30))))
+        program.free(*results)
+    assert "and is then freed" in explained(program.snapshot())["remedies"][0]
+
+
 def test_without_a_leak_the_remedy_fits_the_largest_kind():
     program = training(leak=0)
     for _ in range(20):
@@ -171,6 +184,7 @@ def test_blocks_older_than_the_trace_are_not_blamed_on_the_line_that_frees_them(
         ([r"C:\Users\me\anaconda3\envs\x\Lib\copy.py", r"C:\me\train.py"], 1),
         (["/tmp/torchinductor_me/ab/c.py", "/src/pytorch/torch/nn/x.py", "/usr/lib/python3.11/copy.py", "<stdin>"], 3),
         (["CUDACachingAllocator.cpp", "", "/tmp/ipykernel_1/2.py"], 2),
+        ([f"{SITE}/torch/nn/x.py", "/home/me/torch/train.py"], 1),
         (["torch/nn/x.py", "model.py", "train.py"], 1),
     ],
 )
@@ -207,6 +221,11 @@ def test_it_needs_no_pytorch_or_numpy(tmp_path):
 def test_bad_input_gets_its_reason(command, case):
     content, reason = BAD[case]
     refused(command({"s": content}), reason)
+
+
+def test_a_tar_archive_is_called_one(command):
+    status, _, error = command({"ranks.tar.gz": gzip.compress(tarfile.TarInfo("rank0.pickle").tobuf())})
+    assert status != 0 and "Unpack it" in error
 
 
 def test_any_wrong_value():

@@ -54,10 +54,29 @@ def test_a_pause_lends_the_budget_and_a_resume_waits_for_room(machine):
     assert "still paused" in machine.pagewell("resume", first.pid, "--timeout", 0.2, status=1)
     assert first.top()["held_bytes"] == 0
     waiting = subprocess.Popen([*PAGEWELL, "resume", str(first.pid), "--timeout", "inf"], env=machine.environment)
-    eventually(lambda: first.top()["waiting"])
+    eventually(lambda: first.top()["state"] == "waiting")
     second("drop()")
     assert waiting.wait(120) == 0 and first("intact()")
     assert not second("take(128)")
+
+
+def test_if_one_cannot_be_resumed_none_is(machine):
+    both = machine.start(96, PLAIN), machine.start(96, PLAIN)
+    machine.pagewell("pause", *(one.pid for one in both))
+    machine.start(128, PLAIN)
+    both[0].start("intact()")
+    assert "still paused" in machine.pagewell("resume", *(one.pid for one in both), "--timeout", 0.5, status=1)
+    eventually(lambda: [one.top()["held_bytes"] for one in both] == [0, 0])
+    assert not both[0].answers(0)
+
+
+def test_a_programs_own_pause_does_not_end_an_operators(machine):
+    program = machine.start(32, PLAIN)
+    machine.pagewell("pause", program.pid)
+    program.start("__import__('pagewell').pause() or intact()")
+    assert not program.answers(2)
+    machine.pagewell("resume", program.pid)
+    assert program.result()
 
 
 def test_release_gives_up_the_context_where_the_driver_will(machine):
@@ -139,6 +158,7 @@ def test_with_no_regions_the_process_pages_itself_out_until_it_resumes_or_works(
     cu.fill(tensor.data_ptr(), 7)
     for come_back in (pagewell.resume, lambda: cu.fill(tensor.data_ptr() + 64, 1)):
         pagewell.pause()
+        pagewell.trim()
         assert device_use() == 0
         come_back()
         assert device_use() >= 100 * MIB and cu.read(tensor.data_ptr()) == {7}
@@ -168,6 +188,6 @@ def test_paused_regions_stay_paused_and_shared_pages_stay():
         _received, before = pagewell.attach("shared"), device_use()
         [paged] = turns.pause([os.getpid()])
         assert device_use() == paged.resident_bytes == 2 * MIB
-        turns.resume(os.getpid(), 0)
+        turns.resume([os.getpid()], 0)
     assert device_use() == before and pagewell.stats().regions["asleep"].paused
     assert [cu.read(tensor.data_ptr()) for tensor in (asleep, shared, own)] == [{1}, {2}, {3}]

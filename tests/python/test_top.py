@@ -168,7 +168,7 @@ def test_a_stopped_process_is_still_shown(holder):
 
 @pytest.mark.parametrize("command", ["top", "metrics"])
 def test_an_unreadable_ledger_is_explained(tmp_path, command):
-    (tmp_path / "ledger-GPU-1.v3").write_bytes(b"rubbish")
+    (tmp_path / "ledger-GPU-1.v4").write_bytes(b"rubbish")
     result = run(command, env=os.environ | {"PAGEWELL_STATE_DIR": str(tmp_path)})
     errors = result.stderr
     assert result.returncode == 1 and "damaged" in errors and "ledger-GPU-1" in errors and "Traceback" not in errors
@@ -242,7 +242,7 @@ pagewell.trim()
     )
     assert counters.pop("pause_seconds") > 0 and counters.pop("resume_seconds") > 0
     moved = {"moved_out_bytes": 18 * MiB, "moved_in_bytes": 12 * MiB}
-    assert counters == {"out_of_memory_errors": 1, "pauses": 3, "resumes": 2} | moved
+    assert counters == {"out_of_memory_errors": 1, "pauses": 3, "resumes": 2, "switches": 0, "wait_seconds": 0} | moved
     assert (process["peak_live_bytes"], process["peak_held_bytes"]) == (20 * MiB, 14 * MiB)
     assert process["held_bytes"] == 2 * MiB
 

@@ -3,11 +3,12 @@
 import os
 import signal
 import struct
+import subprocess
 import time
 
 import pytest
 from cuda_double import MIB, needs_cuda_13
-from turns_support import DEVICE_MIB, machine_in
+from turns_support import DEVICE_MIB, PAGEWELL, Program, machine_in
 from watching import eventually
 
 pytestmark = needs_cuda_13
@@ -68,6 +69,35 @@ def test_a_context_waits_for_room_too(machine):
     assert not first(f"take({DEVICE_MIB})") and not first("take(15)")
     assert first("cu.memory()")[0] < 8 * MIB
     assert machine.start(16)("intact()") and first("intact()")
+
+
+def test_a_context_waits_for_a_stopped_neighbour_and_a_process_with_only_that_follows_its_command(machine):
+    first = machine.start(0)
+    assert not first(f"take({DEVICE_MIB})") and not first("take(15)")
+    os.kill(first.pid, signal.SIGSTOP)
+    launcher = Program(machine, ["--take-turns"], {})
+    eventually(lambda: "this one waits" in launcher.printed())
+    os.kill(first.pid, signal.SIGCONT)
+    worker = machine.start(160, None, **launcher("dict(os.environ)"))
+    assert first("intact()") and worker("intact()") and "host memory" not in first.printed()
+
+
+def test_one_that_cannot_fit_holds_nobody_up(machine):
+    large = machine.start(192)
+    machine.pagewell("pause", large.pid)
+    machine.start(128, ["--all-memory"])
+    resuming = subprocess.Popen([*PAGEWELL, "resume", str(large.pid), "--timeout", "inf"], env=machine.environment)
+    eventually(lambda: large.top()["state"] == "waiting")
+    busy = machine.start(0)
+    assert busy("work(1) >= 0 and take(64)")
+    resuming.kill()
+    resuming.wait()
+
+
+def test_each_notebook_of_one_server_takes_its_own_turns(machine):
+    first = machine.start(160, JPY_SESSION_NAME="a.ipynb")
+    second = machine.start(160, None, **first("dict(os.environ)") | {"JPY_SESSION_NAME": "b.ipynb"})
+    assert first("intact()") and second("intact()")
 
 
 def test_five_busy_programs_share_a_third_of_the_room(machine):

@@ -96,7 +96,7 @@ def resume(*tags: str, timeout: float | None = None) -> None:
     """
     seconds = None if timeout is None else arguments.seconds(timeout)
     if not tags and turns.is_paused_until_used():
-        turns.resume(os.getpid(), seconds or 0)
+        turns.resume([os.getpid()], seconds or 0)
     move(_regions.resume, _tags(tags), None, seconds)
 
 

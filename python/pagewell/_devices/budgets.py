@@ -53,7 +53,7 @@ def _check_folder() -> None:
             os.environ["PAGEWELL_STATE_DIR"] = str(folder)
 
 
-def for_command(budget: str | None, *, reserves: bool) -> dict[str, str]:
+def for_command(budget: str | None, *, reserves: bool = True) -> dict[str, str]:
     """The variables that make a command's processes share one budget. Refuses now one that surely does not fit."""
     _check_folder()
     text = _from_environment() if budget is None else checked(budget)

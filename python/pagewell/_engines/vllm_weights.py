@@ -1,6 +1,9 @@
 """vLLM's weight-transfer back end "pagewell", which loads whole versions of a trainer's offers."""
 
+import contextlib
 import dataclasses
+import logging
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +12,8 @@ from vllm.model_executor.model_loader import reload
 
 import pagewell
 from pagewell._base import arguments
+
+_log = logging.getLogger("vllm.pagewell")
 
 
 @dataclasses.dataclass
@@ -50,8 +55,8 @@ class WeightReader(base.WeightTransferEngine):  # type: ignore[misc]
     _ranks: pagewell.Ranks | None = None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        if init_info.in_place and self.model_config.quantization:
-            raise ValueError("in_place would skip the quantisation of the new weights. Leave it out.")
+        if init_info.in_place and (self.model_config.quantization or getattr(self.model_config, "is_moe", False)):
+            raise ValueError("in_place would skip the quantising or repacking of the new weights. Leave it out.")
         self._settings, self._ranks = init_info, None
 
     def start_weight_update(self) -> None:
@@ -83,19 +88,36 @@ class WeightReader(base.WeightTransferEngine):  # type: ignore[misc]
 
     @torch.no_grad()
     def _load(self, weights: Any, in_place: bool) -> None:
-        if in_place:
-            self.model.load_weights(weights)
-        elif hasattr(reload, "start_reload"):
-            reload.start_reload(self.model)
-            self.model.load_weights(weights)
-            reload.finish_reload(self.model, self.model_config, self.device)
-        else:
-            from vllm.config import set_current_vllm_config
+        with contextlib.nullcontext() if in_place else self._reloading():
+            try:
+                loaded = self.model.load_weights(weights)
+            except Exception as error:
+                raise RuntimeError(
+                    f"vLLM could not load the offer ({error!r}). Some of its weights may be new and others old, so "
+                    "update again before generating. Publish the model itself, without a wrapper such as DDP or PEFT."
+                ) from error
+        # vLLM's reload gives the same warning. A trainer may offer only what it trains.
+        if (
+            in_place
+            and loaded
+            and (missing := [name for name, _ in self.model.named_parameters() if name not in loaded])
+        ):
+            _log.warning("The offer lacks %d weights, such as %s. They are as they were.", len(missing), missing[0])
 
-            with set_current_vllm_config(self.vllm_config):
+    @contextlib.contextmanager
+    def _reloading(self) -> Iterator[None]:
+        """Until it ends the model's parameters are on the meta device, so it ends whatever happens."""
+        with contextlib.ExitStack() as stack:
+            if hasattr(reload, "start_reload"):
+                reload.start_reload(self.model)
+                stack.callback(reload.finish_reload, self.model, self.model_config, self.device)
+            else:
+                from vllm.config import set_current_vllm_config
+
+                stack.enter_context(set_current_vllm_config(self.vllm_config))
                 reload.initialize_layerwise_reload(self.model)
-                self.model.load_weights(weights)
-                reload.finalize_layerwise_reload(self.model, self.model_config)
+                stack.callback(reload.finalize_layerwise_reload, self.model, self.model_config)
+            yield
 
     def finish_weight_update(self) -> None:
         """`receive_weights` has left nothing to do."""

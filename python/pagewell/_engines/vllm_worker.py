@@ -104,7 +104,7 @@ def _place_graphs(worker: Any, allocator: RegionAllocator) -> None:
     parallel = worker.parallel_config
     ranks = parallel.world_size * getattr(parallel, "data_parallel_size", 1)
     if ranks > 1 and not parallel.disable_custom_all_reduce:
-        # It passes the graphs' tensors to cudaIpcGetMemHandle, which needs the plain memory of a pool in no region.
+        # It passes the graphs' tensors to cudaIpcGetMemHandle, and memory that a peer has mapped cannot pause.
         _log.info("pagewell leaves the graphs' pools to vLLM, since the custom all-reduce shares them between ranks.")
         return
 

@@ -42,6 +42,7 @@ class Holder:
     grown: int = 0  # What the growth has come to.
     growing_part: Part = _NO_PART  # The one that has grown most.
     lengthens: bool = False
+    freed_in: int | None = None  # The step in which what it had piled up went.
 
     @property
     def kind(self) -> str:
@@ -172,7 +173,7 @@ def _add_growth(history: History, holders: dict[Place, Holder], moments: list[in
         holder.growth += found.bytes_per_step
         holder.grown += found.bytes
         holder.growing_part = Part(stack.via, found.kind)
-        holder.lengthens = found.lengthens
+        holder.lengthens, holder.freed_in = found.lengthens, found.freed_in
     return sorted((holder for holder in holders.values() if holder.growth), key=lambda holder: -holder.growth)
 
 

@@ -16,6 +16,7 @@ class Growth(NamedTuple):
     bytes: int  # That it has come to.
     kind: str
     lengthens: bool  # A tensor is replaced by a longer one. Otherwise blocks pile up.
+    freed_in: int | None = None  # The step in which most of the pile went, if the program then ran on.
 
 
 def find(history: History, moments: list[int]) -> dict[int, Growth]:
@@ -54,7 +55,9 @@ def _piling_up(history: History, blocks: list[int], step: int) -> Growth | None:
     )
     if 2 * let_go > size:
         return None
-    return Growth(size / len(births) / interval, size, history.kind_of(kept[-1]), lengthens=False)
+    last = sorted(history.died[block] for block in kept)[len(kept) // 2]
+    freed_in = history.step_at(last) if last < history.step_starts[max(history.step_starts)] else None
+    return Growth(size / len(births) / interval, size, history.kind_of(kept[-1]), False, freed_in)
 
 
 def _lengthening(history: History, blocks: list[int], step: int) -> Growth | None:

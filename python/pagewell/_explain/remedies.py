@@ -50,6 +50,11 @@ def _for_growth(holder: Holder, place: str) -> str:
             f"{place} makes a longer tensor in every step, as torch.cat onto a buffer or a key-value cache does. Bound "
             "its length, reset it, or keep it on the CPU."
         )
+    if holder.freed_in is not None:
+        return (
+            f"What {place} makes piles up until step {holder.freed_in}, and is then freed. If those are results that "
+            "you collect, store .item() or .detach().cpu() of each."
+        )
     if kind == ACTIVATIONS:
         return (
             f"What {place} makes is kept from step to step. A loss or an output that you store or add up keeps its "

@@ -16,7 +16,11 @@ PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, OTHER = KINDS = (
 _LONGEST_TEXT = 1000
 
 _PYTHON = re.compile(r"\.pyw?$|^<.*>$")  # A snapshot may have C++ frames too.
-_PYTORCH = re.compile(r"/torch/|/torchinductor_|/torch_compile_cache/|^<eval_with_key>")
+# A user's own folder may be called torch too.
+_PYTORCH = re.compile(
+    r"(-packages|/pytorch|link-tree)/torch/|/torchinductor_|/torch_compile_cache/|^<eval_with_key>"
+    r"|/torch/(_[a-z]\w*|amp|autograd|cuda|distributed|functional|nn|optim|serialization|storage)(/|\.py$)|/torch/utils/"
+)
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python[0-9.]+t?/|/(envs/[^/]+|Python[0-9]+|\w*conda3?)/[Ll]ib/|^<frozen "
     r"|/src/transformers/|/transformers_modules/|/python/pagewell/"

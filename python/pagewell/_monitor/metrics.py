@@ -42,7 +42,7 @@ _GAUGES = {
         "peak_live_bytes": "The most that has been live since the process began.",
         "peak_held_bytes": "The most that has been held since the process began.",
         "peak_spilled_bytes": "The most that has been spilled since the process began.",
-        "waiting": "1 while the process waits to resume, or for its turn.",
+        "waiting": "1 while the process waits to resume.",
     },
     "region": {
         "live_bytes": "In the tag's blocks, paused or not.",

@@ -88,7 +88,7 @@ def _process(entry: "ledger.Entry", entries: "list[ledger.Entry]", used: int | N
         "peak_live_bytes": entry["peak_live"],
         "peak_held_bytes": entry["peak_held"],
         "peak_spilled_bytes": entry["peak_spilled"],
-        "waiting": entry["ticket"] != 0 or entry["activity"] == "waiting",
+        "waiting": entry["ticket"] != 0,
         "state": None if entry["activity"] == "unknown" else entry["activity"],
         "takes_turns": entry["takes_turns"],
         "counters": entry["counters"],

@@ -115,6 +115,8 @@ class _Reader(Generic[Result]):
     ) -> list[Result]:
         chunks = allowance.chunks(gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file, advance)
         start = next(chunks, b"")
+        if start[257:262] == b"ustar":
+            raise ReplayError("it is a tar archive. Unpack it and name the folder, or pack the snapshots with zip.")
         if not start.startswith(_ZIP):
             return [self.use(Source(name, *decode(start, chunks, self.progress)))]
         archive = b"".join(chain([start], chunks))  # Its table of contents is at the end.

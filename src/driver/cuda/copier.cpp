@@ -97,6 +97,12 @@ class CudaCopier final : public Copier {
     });
   }
 
+  void prepare() override {
+    const Scope cu{context_};
+    stream(cu);
+    kernel(cu);
+  }
+
   void pin(Range host) override {
     check(Scope(context_)->cuMemHostRegister(to_pointer(host.start), raw(host.size), CU_MEMHOSTREGISTER_PORTABLE),
           "pin host memory");

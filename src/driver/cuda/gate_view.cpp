@@ -68,6 +68,11 @@ Door* GateView::door() {
   return gate != nullptr && has_context_events_ ? gate->door() : nullptr;
 }
 
+bool GateView::has_unseen_work() {
+  const gate::Gate* const gate = gate_in_use();
+  return gate != nullptr && gate->has_own_contexts();
+}
+
 bool GateView::hold_captures() noexcept {
   const gate::Gate* const gate = gate_in_use();
   return gate == nullptr || gate->hold_captures(device_);

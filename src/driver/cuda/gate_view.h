@@ -15,6 +15,7 @@ class GateView final : public Watch, public Guard {
   std::uint64_t unlisted_work() override;
   bool while_quiet(const std::function<void()>& step) override;
   Door* door() override;
+  bool has_unseen_work() override;
   [[nodiscard]] const std::atomic<int>& captures() const override { return *captures_; }
   bool hold_captures() noexcept override;
   void release_captures() noexcept override;

@@ -65,7 +65,7 @@ struct Process : ledger::Member {
 
 class Ledger : public ::testing::Test {
  protected:
-  [[nodiscard]] std::string file() const { return folder.path + "/ledger-GPU-test.v3"; }
+  [[nodiscard]] std::string file() const { return folder.path + "/ledger-GPU-test.v4"; }
   void overwrite(std::streamoff offset, std::string_view bytes) const { std::fstream{file()}.seekp(offset) << bytes; }
 
   StateFolder folder;
