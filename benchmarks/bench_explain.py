@@ -46,8 +46,7 @@ def record(device: str, recorder: str) -> None:
 
 def on_gpu(workload: str, recorder: str, repeats: int, *, turn: Turn) -> list[float]:
     record("cuda", recorder)
-    runs = bench_paired.measure_repeatedly(workload, "pagewell", 12, repeats + 1, by_step=False, turn=turn)
-    return [run["step_seconds"] for run in runs[1:]]  # The first run fills the driver's caches.
+    return bench_paired.step_times(workload, "pagewell", repeats, players=3, turn=turn)
 
 
 def tiny(workload: str) -> Iterator[None]:

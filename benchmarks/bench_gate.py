@@ -65,9 +65,7 @@ def steps(workload: str, case: str, rounds: int, turn: Any) -> list[float]:
         gate.load()
     import bench_paired
 
-    allocator = "pagewell" if case == "with" else "native"
-    runs = bench_paired.measure_repeatedly(workload, allocator, 12, rounds + 1, by_step=False, turn=turn)
-    return [run["step_seconds"] for run in runs[1:]]  # The first run fills the driver's caches.
+    return bench_paired.step_times(workload, "pagewell" if case == "with" else "native", rounds, players=2, turn=turn)
 
 
 def compare(

@@ -14,9 +14,11 @@ from typing import Any
 import bench_streams
 import torch
 from bench_fixed_loop import COUNTERS
-from bench_workloads import Run, counters, measure, run_in_turns, two_fit
+from bench_workloads import DEVICE_GIB, Run, counters, measure, run_in_turns, two_fit
 from report import Report
 from turns import ratio_of_totals
+
+from pagewell._devices import nvml
 
 
 def measure_repeatedly(
@@ -37,6 +39,17 @@ def measure_repeatedly(
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
     return runs
+
+
+def step_times(workload: str, allocator: str, repeats: int, *, players: int, turn: Any) -> list[float]:
+    """For one of several processes on the first GPU. The shortest workload is repeated more."""
+    [gpu, *_] = nvml.gpus()
+    largest, smallest = sorted(DEVICE_GIB[workload].values(), reverse=True)
+    by_step = max(largest + smallest, players * smallest) * 2**30 <= gpu.total
+    runs = measure_repeatedly(
+        workload, allocator, 12, repeats * (4 if workload == "sft" else 1), by_step=by_step, turn=turn
+    )
+    return [step["seconds"] for run in runs for step in run["steps"][1:]]
 
 
 def describe(runs: list[Run]) -> str:

@@ -78,6 +78,11 @@ def engine(ours: bool, turn: Any) -> dict[str, list[Any]]:
             found["sleep"].append(seconds(lambda: llm.sleep(1)))
             found["wake"].append(seconds(llm.wake_up))
             found["digest"].append(vllm_rig.digest(llm, TOKENS))
+    for number, tag in enumerate(("weights", "kv_cache") * 2):
+        with turn(1 + GENERATIONS + SLEEPS + number):
+            if tag == "weights":
+                llm.sleep(1)
+            found[f"wake {tag}"].append(seconds(partial(llm.wake_up, [tag])))
     print(found, flush=True)  # A later failure shows it.
     if not ours:
         llm.sleep(2)
@@ -109,6 +114,8 @@ def judge(report: Report, ours: dict[str, list[Any]], own: dict[str, list[Any]])
         report.target(
             name, f"<= {most} s", f"{figure(ours):.3f} s, and vLLM's own {figure(own):.3f} s", figure(ours) <= most
         )
+    for name in ("wake weights", "wake kv_cache"):
+        report.note(name, f"{min(ours[name]):.3f} s, and vLLM's own {min(own[name]):.3f} s")
     for name, way in (("new weights", "reload"), ("new weights, in place", "in_place")):
         report.target(name, "<= 0.05 s", f"{statistics.median(ours[way]):.3f} s", statistics.median(ours[way]) <= 0.05)
     report.note("new weights, in place, with the attaching", f"{statistics.median(ours['attach'][::2]):.3f} s")
@@ -135,7 +142,7 @@ def main() -> int:
     }
     found = {}
     for name, outcome in forking.run_all(jobs, len(jobs)):
-        found[name] = report.case(name, outcome, lambda figures: str(figures and figures | {"digest": ...}))
+        found[name] = report.case(name, outcome, lambda _: "done")
         if outcome.error:
             break  # The others wait for it.
     else:

@@ -20,7 +20,8 @@ set(work_names "^(Memcpy|Memset|Launch|TensorMap)")
 set(looking_names "^Stream(Get|Is|Query|Synchronize|SetAttribute|CopyAttributes|UpdateCapture)")
 # These queue nothing, but look at the mappings of the addresses that they name.
 set(using_names "^(GraphAdd(Memcpy|Memset)?Node|Graph(Memcpy|Memset)?NodeSetParams|MemGetAccess|TexObjectCreate)$")
-set(loading_names "^((Module|Library)Load.*|(Module|Kernel)GetFunction|LibraryGetModule|Func(Load|[GS]etAttribute))$")
+# These may load code, or take device memory in some other way.
+set(loading_names "^(Module|Library|Kernel|Func|Occupancy|CtxSetLimit|EventCreate|MemSetAccess)")
 
 find_file(typedefs_file cudaTypedefs.h PATHS ${PAGEWELL_CUDA_INCLUDE} NO_DEFAULT_PATH NO_CACHE REQUIRED)
 file(READ ${typedefs_file} typedefs)
@@ -42,7 +43,7 @@ foreach(one IN LISTS prototypes)
   set(twin "${CMAKE_MATCH_3}")
   set(parameters "${CMAKE_MATCH_4}")
 
-  if(name MATCHES "^Mem" AND version LESS 3020 AND NOT parameters MATCHES "CUdeviceptr_v2")
+  if(name MATCHES "^(Mem|ModuleGetGlobal)" AND version LESS 3020 AND NOT parameters MATCHES "CUdeviceptr_v2")
     continue()  # It has 32-bit addresses.
   elseif(name IN_LIST hooked AND version LESS_EQUAL newest_hooked)
     set(hook on_${name})

@@ -74,7 +74,7 @@ CUresult on_DevicePrimaryCtxReset(Call call, CUdevice device);
 // room.cpp
 
 CUresult on_DevicePrimaryCtxRetain(Call call, const CUcontext* context, CUdevice device);
-/// Any call that may load code onto the device.
+/// Any call that may load code, or take device memory in some other way.
 CUresult on_load(Call call);
 
 // streams.cpp

@@ -106,9 +106,13 @@ Address Allocator::hand_out(Span& block, const Request& request) noexcept {
 
 [[gnu::noinline]] Address Allocator::allocate_slowly(Pending pending) {
   RoomSeeker seeker{quota_->turns(), capabilities_.host_pages};
-  do {
+  for (bool headroom = seeker.leaves_headroom();;) {
+    pending.margin = std::max(pending.request.margin, headroom ? headroom_for_driver(quota_->device_total()) : 0_B);
     if (const Address address = try_slowly(pending); address != Address{}) return address;
-  } while (await_turn(pending, seeker));
+    const bool again = await_turn(pending, seeker);
+    if (!again && !headroom) break;
+    headroom = again && seeker.leaves_headroom();
+  }
 
   const Barrier::Pass paged_in{*barrier_};
   const Finally settle{[this] { mover_->settle_frees(); }};
@@ -142,7 +146,7 @@ Address Allocator::place(Arena& arena, const Pending& pending) {
                   .stream = Slots::stream_of(arena),
                   .caller = request.stream.handle,
                   .block = pending.size,
-                  .margin = request.margin,
+                  .margin = pending.margin,
                   .outside_captures = request.outside_captures,
                   .borrows = pending.borrows};
   if (arena.source != nullptr) {
@@ -209,7 +213,8 @@ bool Allocator::await_turn(Pending& pending, RoomSeeker& seeker) {
     if (pending.effort == Effort::waiting) idle = stats_->idle_bytes;
     if (pending.size + capabilities_.small_page > under_caps + idle) return false;
   }
-  if (!seeker.wait(std::max(excess(pending.size, idle + ends), 1_B), excess(pending.size, idle) + ends)) return false;
+  const Bytes wanted = excess(pending.size, idle) + ends + pending.margin;
+  if (!seeker.wait(std::max(excess(pending.size, idle + ends), 1_B), wanted)) return false;
   pending.borrows = seeker.borrows();
   return true;
 }
@@ -241,7 +246,7 @@ bool Allocator::reclaim_abandoned(const Pending& pending) {
     const Locked locked{*lock_};
     const Bytes abandoned = reclaimer_->abandoned();
     if (abandoned == 0_B) return false;
-    const Bytes room = quota_->room_on_device(pending.request.margin).least();
+    const Bytes room = quota_->room_on_device(pending.margin).least();
     // With spill, every page that it frees is one less on the host.
     if (pending.size > room + stats_->idle_bytes + abandoned + quota_->spill_limit() + capabilities_.large_page * 2)
       return false;
@@ -257,7 +262,7 @@ bool Allocator::release_all_idle(const Pending& pending) {
   {
     const Locked locked{*lock_};
     if (stats_->idle_bytes == 0_B) return false;
-    const Bytes room = quota_->room_on_device(pending.request.margin).least();
+    const Bytes room = quota_->room_on_device(pending.margin).least();
     // Rounding adds at most a page at each end, or a shared segment.
     const Bytes rounding = capabilities_.large_page * 2 + capabilities_.small_page * Segments::shared_segment_pages;
     if (pending.size + rounding > room + stats_->idle_bytes) return false;

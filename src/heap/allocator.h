@@ -32,6 +32,7 @@ class Allocator {
     const Request& request;
     Bytes size;  // Rounded.
     Effort effort = Effort::usual;
+    Bytes margin = request.margin;
     bool borrows = false;
     std::string cause{};  // Of the refusal that the error will name.
   };

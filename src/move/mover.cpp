@@ -36,7 +36,8 @@ void Mover::in_turn(std::span<Mover* const> movers, const std::function<void(std
       bool any = false;
       for (std::size_t index = 0; index < movers.size(); ++index) {
         if (lacking[index] == 0_B) continue;
-        any = seekers[index].wait(lacking[index], lacking[index]);
+        any = seekers[index].wait(lacking[index],
+                                  lacking[index] + headroom_for_driver(movers[index]->quota_->device_total()));
         if (!any) throw;
       }
       if (!any) throw;

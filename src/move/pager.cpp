@@ -89,6 +89,7 @@ void Pager::drop_freed() {
       return;
     }
   }
+  fixed_until_ = {};
   fences_->note_no_work();
   reclaimer_->release_idle(Tier::device);
   reclaimer_->release_idle(Tier::host);
@@ -200,6 +201,8 @@ void Pager::take_away(std::span<const Candidate> leaving) {
 
 // In
 
+Bytes Pager::step_in() const { return driver_->capabilities().large_page * pages_to_bring_in; }
+
 bool Pager::page_in(Tier tier) {
   drop_freed();
   std::vector<LivePage> restoring;
@@ -211,7 +214,7 @@ bool Pager::page_in(Tier tier) {
     }
     std::ranges::sort(pages, {}, [](const Page* page) { return page->absence->slot; });
     std::size_t count = 0;
-    for (Bytes size{}; count < pages.size() && size < driver_->capabilities().large_page * pages_to_bring_in; ++count) {
+    for (Bytes size{}; count < pages.size() && size < step_in(); ++count) {
       size += pages[count]->size;
     }
     pages.resize(table_->page_in(std::span{pages}.first(count), tier));

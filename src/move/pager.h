@@ -39,6 +39,9 @@ class Pager {
   Figures figures() PAGEWELL_UNLOCKED;
   /// What the device and the budget would give now.
   Bytes room() PAGEWELL_UNLOCKED;
+  /// About how much one `page_in` takes.
+  [[nodiscard]] Bytes step_in() const;
+  [[nodiscard]] Bytes headroom() const { return headroom_for_driver(quota_->device_total()); }
   /// What the process's own limit and cap would, if nobody else held anything.
   Bytes room_under_caps() PAGEWELL_UNLOCKED;
   /// Whether the device has finished the work that was queued at the first call since one that returned true, or since

@@ -9,6 +9,10 @@
 
 namespace pagewell {
 
+/// The driver takes memory for itself in calls that the gate cannot see or repeat, as when a library first loads a
+/// kernel. So while any neighbour has memory to give, a heap that takes turns leaves this much of the device free.
+constexpr Bytes headroom_for_driver(Bytes device_total) { return std::min(device_total / 128, 512_MiB); }
+
 class Turns {
  public:
   enum class Verdict : std::uint8_t {
@@ -38,6 +42,7 @@ class RoomSeeker {
 
   /// The process may be paged out before it can use a grant, so even the last of the room is worth a few tries.
   [[nodiscard]] bool can_wait() const { return turns_ != nullptr && short_grants_ < 3; }
+  [[nodiscard]] bool leaves_headroom() const { return turns_ != nullptr && short_grants_ == 0; }
   [[nodiscard]] bool borrows() const { return grant_.verdict == Turns::Verdict::borrow; }
 
   /// Whether another try is worth while.

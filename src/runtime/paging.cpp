@@ -118,8 +118,8 @@ void make_room_for_driver(int index, Bytes size, const std::function<bool()>& re
   std::function<Bytes()> room;
   if (heap != nullptr) room = [heap] { return heap->driver().memory().free; };
   DeviceTurns turns{cuda_uuid(index), std::move(room)};
-  const Bytes for_a_context = heap == nullptr ? 768_MiB : 0_B;
-  for (RoomSeeker seeker{&turns, false}; seeker.wait(std::max(size, 1_B), size + for_a_context + 64_MiB) && !retry();) {
+  const Bytes more = heap == nullptr ? 1280_MiB : heap->pager().headroom() + 64_MiB;  // The first is for a context.
+  for (RoomSeeker seeker{&turns, false}; seeker.wait(std::max(size, 1_B), size + more) && !retry();) {
   }
 }
 

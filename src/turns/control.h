@@ -20,7 +20,7 @@ struct Command {
   enum class Verb : std::uint8_t {
     look,
     hold,     // Approach the safe point. The reply says at once whether it has been reached.
-    step,     // The same, after letting a few calls through.
+    step,     // The same, after letting `amount` calls through.
     pause,    // At the safe point: page everything out, and stay so.
     unpause,  // Run again, as soon as there is room. The reply comes at once.
     resume,   // Bring the pages back now, and stay stopped for `unpause`. Otherwise stay paused.
@@ -31,13 +31,15 @@ struct Command {
   std::uint8_t to_disk = 0;
   std::uint8_t until_used = 0;  // The process's next GPU call ends the pause.
   std::uint8_t releasing = 0;   // Its contexts are about to go, so it must leave the driver alone.
-  std::uint64_t patience_ms = 0;
+  std::uint64_t amount = 0;     // For `resume`, the milliseconds to wait for room.
 };
+
+enum class Drained : std::uint8_t { no, yes, with_calls_waiting };
 
 struct Reply {
   std::array<char, 12> magic = control_magic;
   std::uint8_t failure = 0;  // A `Code`, plus one.
-  std::uint8_t drained = 0;
+  Drained drained = Drained::no;
   std::uint8_t paused = 0;
   std::uint8_t released = 0;
   Bytes out{};

@@ -1,5 +1,7 @@
 #include "turns/pausing.h"
 
+#include "turns/pacer.h"
+
 namespace pagewell::turns {
 
 void Pausing::serve() {
@@ -15,7 +17,9 @@ void Pausing::obey(const Command& command) {
   const bool paused = wish_ == Wish::pause;
   if (command.verb == Verb::hold || command.verb == Verb::step) {
     if (!paused) wish_ = Wish::hold;
-    step_ = command.verb == Verb::step;
+    step_ = command.verb == Verb::step
+                ? static_cast<int>(std::min<std::uint64_t>(command.amount, Pacer::longest_stride))
+                : 0;
   } else if (command.verb == Verb::pause &&
              !(paused && (terms_.releasing != 0 || command.until_used > terms_.until_used))) {
     before_ = std::exchange(wish_, Wish::pause) == Wish::pause ? Wish::pause : Wish::none;
@@ -26,7 +30,7 @@ void Pausing::obey(const Command& command) {
   } else if (command.verb == Verb::resume && paused) {
     before_ = std::exchange(wish_, Wish::resume);
     terms_.releasing = 0;  // The client has restored the contexts.
-    patience_ms_ = command.patience_ms;
+    patience_ms_ = command.amount;
     awaited_since_ = Clock::now();
   }
   if (!awaited_since_) answer();

@@ -28,7 +28,7 @@ class Pausing {
   [[nodiscard]] Wish wish() const { return wish_; }
   /// The terms of the present pause.
   [[nodiscard]] const Command& terms() const { return terms_; }
-  bool take_step() { return std::exchange(step_, false); }
+  int take_step() { return std::exchange(step_, 0); }
   /// For how long a client has awaited its pause or its resume, if one does.
   [[nodiscard]] std::optional<std::chrono::nanoseconds> awaited() const;
   /// Whether a resume has waited for as long as it may, and if so the code for its failure.
@@ -53,7 +53,7 @@ class Pausing {
   Wish wish_ = Wish::none;
   Wish before_ = Wish::none;  // What to return to.
   Command terms_;
-  bool step_ = false;
+  int step_ = 0;
   std::optional<Clock::time_point> awaited_since_;
   std::uint64_t patience_ms_ = 0;
   std::optional<Reply> failure_;  // Of a hold, for its next command.

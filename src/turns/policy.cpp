@@ -81,6 +81,7 @@ Outlook outlook_for(const Standing& mine, std::span<const Neighbour> others, Dev
     if (id == mine.command) continue;
     if (command.is_before(ours)) outlook.ahead += command.wanted;
     outlook.fresh = outlook.fresh && command.fresh;
+    outlook.any_running = outlook.any_running || !command.stopped;
     if (command.stuck) {
       outlook.stuck += command.movable;
     } else if (command.gives_way_to(ours, now)) {
@@ -133,6 +134,8 @@ Kin kin_of(const Standing& mine, std::span<const Neighbour> others, Time now) {
     members.push_back(one.process);
     kin.any_refusing = kin.any_refusing || one.refuses_until > now;
     kin.all_drained = kin.all_drained && one.phase >= Phase::drained;
+    if (one.phase == Phase::draining)
+      kin.at_work_since = std::min(one.stepped, kin.at_work_since.value_or(one.stepped));
     if (one.alone != 0) continue;
     kin.any_stopping = kin.any_stopping || one.phase == Phase::draining || one.phase == Phase::drained;
     kin.any_stopped = kin.any_stopped || one.phase == Phase::stopped;

@@ -33,6 +33,7 @@ struct Outlook {
   Bytes stuck{};
   Bytes leaving{};
 
+  bool any_running = false;
   bool fresh = true;             // All who run have written since it began to wait.
   std::vector<Order> sources{};  // Those of `now`, in the order of choice, each with all that it has.
 
@@ -52,6 +53,7 @@ struct Kin {
   bool all_drained = true;
   bool any_stopped = false;
   bool any_out = false;
+  std::optional<Time> at_work_since;  // Of the one that has been trying to drain for longest.
   const Standing* first_waiting = nullptr;
 };
 

@@ -4,12 +4,12 @@
 #include <thread>
 
 #include "base/run_state.h"
+#include "turns/pacer.h"
 
 namespace pagewell::turns {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 using Verb = Command::Verb;
 
 constexpr auto time_to_drain = 30s;
@@ -50,28 +50,37 @@ Paged describe(const Client& client, const Reply& reply) {
 
 /// A kernel of one may be waiting for work that another holds back, so those that have drained go on a little.
 void drain(std::span<const Client> clients, const Interrupt& interrupt) {
-  const Clock::time_point deadline = Clock::now() + time_to_drain;
-  std::vector<int> rounds_drained(clients.size());
+  struct Rank {
+    const Client* client;
+    Time since;  // Its last step, or the end of that step's work.
+    Drained drained = Drained::no;
+    Pacer pacer{};
+  };
+  const Time began = Clock::now();
+  std::vector<Rank> ranks;
+  for (const Client& client : clients) ranks.push_back({&client, began});
   for (;; std::this_thread::sleep_for(1ms)) {
     interrupt();
-    for (std::size_t index = 0; index < clients.size(); ++index) {
-      int& rounds = rounds_drained[index];
-      rounds = ask(clients[index], {.verb = Verb::hold}, interrupt).drained != 0 ? rounds + 1 : 0;
+    const Rank* slowest = nullptr;
+    for (Rank& rank : ranks) {
+      const Drained drained = ask(*rank.client, {.verb = Verb::hold}, interrupt).drained;
+      if (std::exchange(rank.drained, drained) == Drained::no && drained != Drained::no) rank.since = Clock::now();
+      if (drained == Drained::no && (slowest == nullptr || rank.since < slowest->since)) slowest = &rank;
     }
-    const auto busy = std::ranges::find(rounds_drained, 0);
-    if (busy == rounds_drained.end()) return;
-    if (Clock::now() > deadline) {
-      throw Error{Code::timed_out,
-                  "pid ",
-                  clients[static_cast<std::size_t>(busy - rounds_drained.begin())].pid(),
-                  ": its GPU work or graph capture did not end in ",
-                  time_to_drain.count(),
-                  " s. If it waits for other processes, name them too"};
+    if (slowest == nullptr) return;
+    const Time now = Clock::now();
+    if (now > began + time_to_drain) {
+      throw Error{Code::timed_out,        "pid ",
+                  slowest->client->pid(), ": its GPU work or graph capture did not end in ",
+                  time_to_drain.count(),  " s. If it waits for other processes, name them too"};
     }
-    for (std::size_t index = 0; index < clients.size(); ++index) {
-      if (rounds_drained[index] < 4) continue;
-      ask(clients[index], {.verb = Verb::step}, interrupt);
-      rounds_drained[index] = 0;
+    for (Rank& rank : ranks) {
+      const int calls =
+          rank.drained == Drained::with_calls_waiting ? rank.pacer.calls(rank.since, slowest->since, now) : 0;
+      if (calls == 0) continue;
+      ask(*rank.client, {.verb = Verb::step, .amount = static_cast<std::uint64_t>(calls)}, interrupt);
+      rank.since = now;
+      rank.drained = Drained::no;
     }
   }
 }
@@ -108,8 +117,7 @@ void resume_processes(std::span<const int> pids, double seconds, const Interrupt
   constexpr double longest_ms = 1e12;
   const auto patience = static_cast<std::uint64_t>(std::min(seconds * 1000, longest_ms));
   std::vector<Client> clients;
-  for (const int pid : pids)
-    clients.emplace_back(connect_to(pid)).send({.verb = Verb::resume, .patience_ms = patience});
+  for (const int pid : pids) clients.emplace_back(connect_to(pid)).send({.verb = Verb::resume, .amount = patience});
   for (std::vector<bool> ready(clients.size()); std::ranges::count(ready, false) != 0; interrupt()) {
     for (std::size_t index = 0; index < clients.size(); ++index) {
       if (ready[index]) {

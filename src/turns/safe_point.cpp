@@ -34,25 +34,18 @@ bool SafePoint::approach() {
   gate_->admit(0);
   if (!gate_->quiet()) return false;
   if (capturing()) leave();
-  if (!shut_) return false;
-  if (!devices_finished()) {
-    // Its own work now waits for a peer's, so it has been too far, or far enough.
-    if (Clock::now() > step_end_ + 20ms) stride_ = 1;
-    return false;
-  }
+  if (!shut_ || !devices_finished()) return false;
   // Only now, since a call of the heap's may be waiting for the device.
   for (const Heap* heap : heaps_) heap->pager().barrier().shut();
   return std::ranges::all_of(heaps_, [](const Heap* heap) { return heap->pager().barrier().quiet(); });
 }
 
-void SafePoint::step() {
-  constexpr int longest_stride = 4096;
+void SafePoint::step(int calls) {
   if (gate_ == nullptr) return;
   open_heaps();
   marked_ = false;
-  gate_->admit(stride_);
-  step_end_ = Clock::now() + 1ms + stride_ * 10us;
-  stride_ = std::min(stride_ * 2, longest_stride);
+  gate_->admit(calls);
+  step_end_ = Clock::now() + 1ms + calls * 10us;
 }
 
 void SafePoint::open_heaps() noexcept {
@@ -65,7 +58,6 @@ void SafePoint::open_heaps() noexcept {
 void SafePoint::leave() noexcept {
   if (!std::exchange(shut_, false)) return;
   marked_ = false;
-  stride_ = 1;
   open_heaps();
   gate_->open();
 }

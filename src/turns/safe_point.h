@@ -17,8 +17,8 @@ class SafePoint {
   /// Shuts the gate, and returns true once the devices have finished. Call it again until then. A capture is left to
   /// end first.
   bool approach();
-  /// Leaves it to let a few calls through, more each time in a row. A peer's kernel may be waiting for one of them.
-  void step();
+  /// Leaves it to let some calls through. A peer's kernel may be waiting for one of them.
+  void step(int calls);
   /// Lets the process run.
   void leave() noexcept;
   /// Has every call fail from now on.
@@ -43,7 +43,6 @@ class SafePoint {
   Door* gate_ = nullptr;
   bool shut_ = false;
   bool marked_ = false;
-  int stride_ = 1;
   Clock::time_point step_end_{};
 };
 

@@ -16,8 +16,6 @@ using ledger::Activity;
 
 /// Orders come and go as the waiter's figures change, so each is taken to stand this long.
 constexpr auto order_lasts = 30ms;
-/// How long the rest of its command gets to drain, before a process lets more of its own work through.
-constexpr auto time_to_follow = 5ms;
 constexpr auto time_to_recover = 5s;
 /// Copies are kept for the next switch, unless none seems to be coming.
 constexpr auto copies_last = 10min;
@@ -60,14 +58,17 @@ std::chrono::microseconds Scheduler::tick() noexcept {
 
 bool Scheduler::lately_ordered() const { return now_ < last_ordered_ + order_lasts; }
 
-void Scheduler::end() noexcept {
-  asks_.close();
-  const auto is_back = [](const Seat& seat) {
+bool Scheduler::all_pages_in() noexcept {
+  return std::ranges::all_of(seats_, [](const Seat& seat) {
     bool back = false;
     attempt([&] { back = seat.pager().finish_page_in(); });
     return back;
-  };
-  std::ranges::all_of(seats_, is_back) ? safe_point_.leave() : safe_point_.abandon();
+  });
+}
+
+void Scheduler::end() noexcept {
+  asks_.close();
+  all_pages_in() ? safe_point_.leave() : safe_point_.abandon();
 }
 
 /// A heap that opens while the process is stopped has not been drained, and is left out until it runs again.
@@ -84,8 +85,9 @@ void Scheduler::seat_arrivals() {
 }
 
 void Scheduler::observe() {
-  now_ = Clock::now();
+  const Time before = std::exchange(now_, Clock::now());
   seat_arrivals();
+  waiter_.begin_round();
   const bool running = mine_.phase == Phase::running;
   const bool asked = asks_.any();
   const bool involved = asked || turn_.waits() || drains() || lately_ordered();
@@ -93,7 +95,11 @@ void Scheduler::observe() {
   contended_ = takes_turns() && (involved || due || board_.contended());
   if (contended_) others_ = board_.read(mine_, now_);
   if (!contended_ && running) others_.clear();
-  if (safe_point_.called() || asked || (running && contended_ && safe_point_.devices_busy())) turn_.note_activity(now_);
+  if (safe_point_.called() || asked || (running && contended_ && safe_point_.devices_busy())) {
+    turn_.note_activity(now_);
+  } else if (mine_.phase != Phase::draining) {
+    turn_.note_rest(now_ - before);
+  }
 
   mine_.holdings = {};
   mine_.orders = {};
@@ -107,7 +113,7 @@ void Scheduler::heed_client() {
   if (pausing_.wish() == Wish::hold || pausing_.wish() == Wish::pause) {
     if (mine_.phase == Phase::running) begin_drain(Reason::client);
     reason_ = Reason::client;
-    if (pausing_.take_step() && mine_.phase == Phase::drained) safe_point_.step();
+    if (const int calls = pausing_.take_step(); calls != 0 && mine_.phase == Phase::drained) step(calls);
   } else if (reason_ == Reason::client) {
     call_back();
   }
@@ -141,12 +147,15 @@ void Scheduler::judge_asks() {
   for (Ask* ask : asks_.undecided()) {
     std::optional<Turns::Verdict> verdict = Turns::Verdict::never;  // If the driver fails.
     attempt([&] { verdict = waiter_.judge(*ask, scene()); });
-    if (!verdict) continue;
-    for (Seat& seat : seats_) {
-      if (seat.device == ask->device && verdict == Turns::Verdict::borrow) seat.has_borrowed = true;
-    }
-    asks_.decide(*ask, *verdict);
+    if (verdict) decide(*ask, *verdict);
   }
+}
+
+void Scheduler::decide(const Ask& ask, Turns::Verdict verdict) {
+  for (Seat& seat : seats_) {
+    if (seat.device == ask.device && verdict == Turns::Verdict::borrow) seat.has_borrowed = true;
+  }
+  asks_.decide(ask, verdict);
 }
 
 bool Scheduler::wants_repayment() {
@@ -167,6 +176,8 @@ bool Scheduler::wants_repayment() {
 void Scheduler::begin_drain(Reason reason) {
   reason_ = reason;
   mine_.phase = Phase::draining;
+  mine_.stepped = now_;
+  pacer_ = {};
   drain_deadline_ = now_ + drain_patience(refusals_);
 }
 
@@ -180,11 +191,21 @@ void Scheduler::drain() {
   const Kin kin = reason_ == Reason::neighbour ? kin_of(mine_, others_, now_) : Kin{};
   if (drained && kin.all_drained) return stop();
   if (now_ > drain_deadline_ || kin.any_refusing) return refuse();
-  if (!drained || now_ < phase_began_ + time_to_follow) return;
+  const int calls =
+      drained && kin.at_work_since && calls_wait() ? pacer_.calls(phase_began_, *kin.at_work_since, now_) : 0;
+  if (calls == 0) return;
   // Either this process sees that another has stopped, or that one sees this step and pages nothing out.
   mine_.phase = Phase::draining;
+  mine_.stepped = now_;
   publish();
-  if (!kin_of(mine_, board_.read(mine_, now_), now_).any_stopped) safe_point_.step();
+  if (!kin_of(mine_, board_.read(mine_, now_), now_).any_stopped) step(calls);
+}
+
+void Scheduler::step(int calls) {
+  for (const Ask* ask : asks_.undecided()) {
+    if (const std::optional<Turns::Verdict> verdict = Waiter::judge_at_once(*ask)) decide(*ask, *verdict);
+  }
+  safe_point_.step(calls);
 }
 
 void Scheduler::stop() {
@@ -224,8 +245,10 @@ void Scheduler::stay_stopped() {
     mine_.phase = Phase::drained;
     return;
   }
+  // A peer has started again, and may need this process's calls to drain.
+  if (kin.ordered && !kin.all_drained && !kin.any_refusing && all_pages_in()) return begin_drain(Reason::neighbour);
   if (!std::exchange(committed_, true) || kin.ordered) last_ordered_ = now_;
-  if (called_back_ || safe_point_.wanted() || asks_.any()) turn_.wait(false, now_);
+  if (called_back_ || calls_wait()) turn_.wait(false, now_);
   if (kin.first_waiting != nullptr) turn_.wait_with(*kin.first_waiting, now_);
   if (!page_out_as_ordered()) come_back(kin);
 }
@@ -242,7 +265,7 @@ void Scheduler::stay_paused() {
   paused_until_used_ = pausing_.terms().until_used != 0;
   if (awaited && !std::exchange(was_paused_, true)) count({.pauses = 1, .pause_time = *awaited});
   pausing_.succeed();
-  if (paused_until_used_ && (safe_point_.wanted() || asks_.any())) pausing_.end_pause();
+  if (paused_until_used_ && calls_wait()) pausing_.end_pause();
 }
 
 /// False if nobody has wanted anything lately.
@@ -345,8 +368,9 @@ void Scheduler::break_down(const Error& error) {
 
 // Telling others
 
-Reply Scheduler::status() const {
-  Reply reply{.drained = static_cast<std::uint8_t>(mine_.phase >= Phase::drained)};
+Reply Scheduler::status() {
+  Reply reply;
+  if (mine_.phase >= Phase::drained) reply.drained = calls_wait() ? Drained::with_calls_waiting : Drained::yes;
   for (const Seat& seat : seats_) {
     const Pager::Figures figures = seat.pager().figures();
     reply.out += figures.out;

@@ -9,6 +9,7 @@
 
 #include "ledger/claim.h"
 #include "turns/board.h"
+#include "turns/pacer.h"
 #include "turns/pausing.h"
 #include "turns/safe_point.h"
 #include "turns/waiter.h"
@@ -59,6 +60,8 @@ class Scheduler {
   void judge_asks();
   [[nodiscard]] bool wants_repayment();
   void drain();
+  void step(int calls);
+  void decide(const Ask& ask, Turns::Verdict verdict);
   void stay_stopped();
   void stay_paused();
   bool page_out_as_ordered();
@@ -72,11 +75,13 @@ class Scheduler {
   void refuse();
   void break_down(const Error& error);
 
-  [[nodiscard]] Reply status() const;
+  Reply status();
   void count(const Counters& counters);
   void publish();
   [[nodiscard]] bool takes_turns() const { return settings_.command != 0; }
   [[nodiscard]] bool drains() const { return mine_.phase == Phase::draining || mine_.phase == Phase::drained; }
+  bool all_pages_in() noexcept;
+  bool calls_wait() { return safe_point_.wanted() || asks_.any(); }
   [[nodiscard]] bool lately_ordered() const;
   [[nodiscard]] SwapPlace place() const;
   Waiter::Scene scene() { return {mine_, others_, now_}; }
@@ -91,6 +96,7 @@ class Scheduler {
   Time now_ = Clock::now();
   std::vector<Seat> seats_;
   SafePoint safe_point_;
+  Pacer pacer_;
   Turn turn_{settings_.slice, now_};
   Waiter waiter_{turn_};
   Pausing pausing_{[this] { return status(); }};

@@ -17,7 +17,8 @@ static_assert(std::has_unique_object_representations_v<Stored>);
 bool is_sound(const Standing& one) {
   constexpr Bytes largest = 1'000'000_GiB;
   const auto in_range = [](Duration time) { return time >= Duration{} && time < Duration::max() / 2; };
-  const auto times = {one.written, one.last_active, one.place, one.slice_end, one.short_slice_end, one.refuses_until};
+  const auto times = {one.written,         one.last_active, one.place,        one.slice_end,
+                      one.short_slice_end, one.stepped,     one.refuses_until};
   return one.process != 0 && one.phase <= Phase::stopped && in_range(one.idle_after) &&
          std::ranges::all_of(times, in_range, &Time::time_since_epoch) &&
          std::ranges::all_of(

@@ -58,6 +58,7 @@ struct Standing {
   Time place{};            // In the queue, while it waits.
   Time slice_end{};        // Until then a busy neighbour waits,
   Time short_slice_end{};  // and until then an occasional one.
+  Time stepped{};          // While it drains: when it began to, or last let calls through.
   Time refuses_until{};    // It has failed to drain or to save its pages.
 
   Phase phase = Phase::running;

@@ -14,9 +14,11 @@ class Turn {
   Turn(std::optional<Duration> slice, Time now) : slice_{slice}, last_active_{now}, busy_since_{now}, began_{now} {}
 
   void note_activity(Time now) {
-    if (now - last_active_ >= idle_after()) busy_since_ = now;
+    if (std::exchange(rested_, {}) >= idle_after()) busy_since_ = now;
     last_active_ = now;
   }
+  /// Only a rest that was seen counts. A call may have come at any time in a long move, and a drain is work.
+  void note_rest(Duration length) { rested_ += length; }
   [[nodiscard]] Time last_active() const { return last_active_; }
 
   [[nodiscard]] bool waits() const { return waiting_since_.has_value(); }
@@ -59,7 +61,9 @@ class Turn {
     moving_since_.reset();
     hopeless_ = false;
     last_active_ = now;
-    return now - std::exchange(waiting_since_, std::nullopt).value_or(now);
+    const Duration waited = now - std::exchange(waiting_since_, std::nullopt).value_or(now);
+    busy_since_ += waited;
+    return waited;
   }
 
   /// It has been stopped, so any place that it had is used up.
@@ -95,6 +99,7 @@ class Turn {
   Time last_active_;
   Time busy_since_;
   Time began_;
+  Duration rested_{};
   Duration cost_{};  // Of getting this turn.
   Time place_{};
   std::optional<Time> waiting_since_;

@@ -11,7 +11,7 @@ using Verdict = Turns::Verdict;
 /// A stopped neighbour may be continued, and a drain that failed may work the next time.
 constexpr auto time_to_hope = 3s;
 
-/// Neighbours free a little more than is wanted, since the driver and the next allocations will want some too.
+/// Neighbours free a little more than is wanted, since the next allocations will want some too.
 Bytes margin_of(const Outlook& outlook, Bytes room) { return std::min(256_MiB, (room + outlook.now) / 32); }
 
 void warn(bool borrows) {
@@ -40,6 +40,7 @@ void Waiter::order(const Outlook& outlook, Bytes amount, Scene scene) {
 }
 
 bool Waiter::despairs(Time now) {
+  doubted_ = true;
   hopeless_since_ = hopeless_since_.value_or(now);
   return now >= *hopeless_since_ + time_to_hope;
 }
@@ -70,6 +71,11 @@ std::optional<Verdict> Waiter::judge(Ask& ask, Scene scene) {
   return {};
 }
 
+std::optional<Verdict> Waiter::judge_at_once(const Ask& ask) {
+  if (ask.room && ask.room() >= ask.wanted) return Verdict::room;
+  return ask.may_borrow ? std::optional{Verdict::borrow} : std::nullopt;
+}
+
 Waiter::Progress Waiter::bring_back(std::span<Seat> seats, bool may_borrow, Scene scene) {
   bool moving = false;
   bool hopeless = false;
@@ -98,18 +104,22 @@ Waiter::Progress Waiter::bring_back(Seat& seat, bool may_borrow, Scene scene) {
 
   // Room that cannot become enough is left to those who can use it, until host pages are to make up the rest.
   if (!short_for_good || (first && may_borrow && despairs(scene.now))) {
-    const Bytes margin = margin_of(outlook, room) + (scene.mine.occasional != 0 ? 0_B : seat.dropped);
+    const Bytes margin =
+        pager.headroom() + std::max(margin_of(outlook, room), scene.mine.occasional != 0 ? 0_B : seat.dropped);
     if (outlook.ahead == 0_B) order(outlook, excess(outlook.ours + margin, room), scene);
     turn_->note_moving(scene.now);
-    if (room != 0_B && pager.page_in(Tier::device)) return Progress::moving;
+    const bool spares_headroom = outlook.any_running && outlook.now != 0_B;
+    const Bytes least = spares_headroom ? pager.headroom() + std::min(out, pager.step_in()) : 1_B;
+    if (room >= least && pager.page_in(Tier::device)) return Progress::moving;
     if (outlook.coming() != 0_B) return Progress::waiting;
   }
+  const bool desperate = despairs(scene.now);
   if (scene.now >= next_plea_) {
     // Processes that take no turns still give up their idle pages.
     next_plea_ = scene.now + 1s;
     if (seat.budget->ask_neighbours(out)) return Progress::waiting;
   }
-  if (!may_borrow || !despairs(scene.now) || !seat.heap->driver().capabilities().host_pages) return Progress::hopeless;
+  if (!may_borrow || !desperate || !seat.heap->driver().capabilities().host_pages) return Progress::hopeless;
   warn(true);
   seat.has_borrowed = true;
   return pager.page_in(Tier::host) ? Progress::moving : Progress::hopeless;

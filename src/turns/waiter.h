@@ -34,10 +34,14 @@ class Waiter {
   /// Whether the device could give a running process room for its borrowed pages.
   [[nodiscard]] static bool could_repay(const Seat& seat, Scene scene);
 
-  void forget() {
-    hopeless_since_.reset();
-    tried_last_room_ = false;
+  /// While the process drains, for a thread that a peer's collective may be waiting for. It cannot wait for its turn.
+  [[nodiscard]] static std::optional<Turns::Verdict> judge_at_once(const Ask& ask);
+
+  /// Before each round of steps. Figures lag a neighbour's moves, so only an unbroken run of doubts counts.
+  void begin_round() {
+    if (!std::exchange(doubted_, false)) hopeless_since_.reset();
   }
+  void forget() { tried_last_room_ = false; }
 
  private:
   Progress bring_back(Seat& seat, bool may_borrow, Scene scene);
@@ -48,6 +52,7 @@ class Waiter {
   Turn* turn_;
   std::optional<Time> hopeless_since_;
   Time next_plea_{};
+  bool doubted_ = false;
   bool tried_last_room_ = false;
 };
 

@@ -94,6 +94,19 @@ TEST(TurnPolicy, ASliceFollowsWhatItsSwitchCost) {
   EXPECT_EQ(standing.short_slice_end, now + 3500ms + 750ms);
 }
 
+TEST(TurnPolicy, ALongMoveIsNoRest) {
+  for (const bool rested : {false, true}) {
+    Turn turn{{}, now};
+    turn.note_activity(now + 1s);
+    turn.note_rest(rested ? 1s : 0s);
+    turn.note_activity(now + 2s);
+    turn.wait(false, now + 2s);
+    Standing standing;
+    turn.describe(standing);
+    EXPECT_EQ(standing.occasional != 0, rested);
+  }
+}
+
 TEST(TurnPolicy, ARecordThatIsTornOrOutOfRangeIsNotRead) {
   Standing one = holder(1, 1_GiB);
   Record record = encode(one);

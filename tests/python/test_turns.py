@@ -34,8 +34,8 @@ def test_the_longest_idle_gives_just_enough_and_its_next_call_brings_it_back(mac
     oldest, recent = machine.start(128), machine.start(64)
     eventually(lambda: recent.top()["state"] == "idle")
     newcomer = machine.start(96)
-    eventually(lambda: oldest.top()["state"] == "paged out")
-    assert 0 < oldest.top()["paged_out_bytes"] <= 96 * MIB and recent.counted("moved_out_bytes") == 0
+    eventually(lambda: oldest.top()["state"] == "paged out" and oldest.top()["paged_out_bytes"])
+    assert oldest.top()["paged_out_bytes"] <= 96 * MIB and recent.counted("moved_out_bytes") == 0
     assert "(root, takes turns, paged out)" in machine.pagewell("top").replace(oldest.top()["user"], "root")
     assert oldest("forks()") and oldest("cu.memory()")[0] > 64 * MIB  # Neither needs its pages.
     assert oldest.top()["state"] == "paged out"
@@ -79,7 +79,8 @@ def test_a_context_waits_for_a_stopped_neighbour_and_a_process_with_only_that_fo
     eventually(lambda: "this one waits" in launcher.printed())
     os.kill(first.pid, signal.SIGCONT)
     worker = machine.start(160, None, **launcher("dict(os.environ)"))
-    assert first("intact()") and worker("intact()") and "host memory" not in first.printed()
+    assert first("drop() or take(160)")
+    assert first("intact()") and worker("intact()") and "in host memory" not in first.printed()
 
 
 def test_one_that_cannot_fit_holds_nobody_up(machine):
@@ -179,18 +180,18 @@ def test_a_deleted_board_is_made_again(machine):
     assert first("intact()") and second("intact()")
 
 
-def start_ranks(machine):
+def start_ranks(machine, more=("int", "int")):
     """The second rank joins the first one's command, as a launcher's child would."""
     first = machine.start(80, QUICK)
     second = machine.start(80, None, **first("dict(os.environ)"))
     shared = machine.folder / "collectives"
     shared.write_bytes(bytes(24))
     for rank, program in enumerate((first, second)):
-        program.start(f"in_step_with_a_peer('{shared}', {rank})")
+        program.start(f"in_step_with_a_peer('{shared}', {rank}, {more[rank]})")
 
     def finish():
         with shared.open("r+b") as file:
-            last = max(struct.unpack("3q", file.read())) + 100
+            last = max(struct.unpack("3q", file.read())) + 10
             file.seek(16)
             file.write(struct.pack("q", last))
         assert first.result() == second.result() == last
@@ -199,8 +200,9 @@ def start_ranks(machine):
     return (first, second), finish
 
 
-def test_ranks_move_together_between_their_collectives(machine):
-    ranks, finish = start_ranks(machine)
+@pytest.mark.parametrize("more", [("int", "int"), ("slow_kernels", "slow_kernels"), ("grow", "int")], ids="-".join)
+def test_ranks_move_together_between_their_collectives(machine, more):
+    ranks, finish = start_ranks(machine, more)
     other = machine.start(224, QUICK)
     other.start("work(3600)")
     eventually(lambda: min(rank.counted("switches") for rank in ranks) >= 8)
@@ -210,7 +212,7 @@ def test_ranks_move_together_between_their_collectives(machine):
 
 
 def test_ranks_pause_together_too(machine):
-    ranks, finish = start_ranks(machine)
+    ranks, finish = start_ranks(machine, ("slow_kernels", "slow_kernels"))
     for _ in range(3):
         assert machine.pagewell("pause", *(rank.pid for rank in ranks)).count("is paused") == 2
         machine.pagewell("resume", *(rank.pid for rank in ranks))

@@ -60,7 +60,7 @@ def intact():
     return True
 
 
-def in_step_with_a_peer(path, rank):
+def in_step_with_a_peer(path, rank, more=lambda: None):
     """Steps until the file's last byte is set. Each ends in a collective, which runs until the peer's has begun."""
     with open(path, "r+b") as file:
         shared = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
@@ -75,6 +75,7 @@ def in_step_with_a_peer(path, rank):
     while shared[2] == 0 or number < shared[2]:
         number += 1
         step()
+        more()
         cu.call("cuLaunchHostFunc", 0, collective, number)
         if number % 3 == 0:
             cu.call("cuCtxSynchronize")
@@ -84,6 +85,20 @@ def in_step_with_a_peer(path, rank):
 
 _released = threading.Event()
 _stall = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: _released.wait() and None)
+
+
+_slow = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: time.sleep(0.02))
+
+
+def slow_kernels():
+    for _ in range(8):
+        cu.call("cuLaunchHostFunc", 0, _slow, None)
+
+
+def grow():
+    """Takes a block for a moment, of a size that has to come from the device."""
+    start = cu.made("cuMemAlloc", 48 * MIB)
+    cu.call("cuMemFree", start)
 
 
 def hang():

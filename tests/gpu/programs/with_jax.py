@@ -13,5 +13,4 @@ def compute():
     return sum(int(array.sum()) for array in arrays)
 
 
-print("total", jax.devices("gpu")[0].memory_stats()["bytes_limit"])
 rounds.repeat(compute)
