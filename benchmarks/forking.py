@@ -5,6 +5,7 @@ touches CUDA, and each case gets a child of its own.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import pickle
@@ -17,6 +18,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class _Child:
     def _live(self) -> NoReturn:
         try:
             os.setpgid(0, 0)
+            # Or a killed run would leave its cases on the GPU, to spoil the next one.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
             os.chdir(self.folder.name)
             sys.stdout = sys.stderr = log = self.log.open("a", buffering=1)
             os.dup2(log.fileno(), 1)
