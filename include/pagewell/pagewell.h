@@ -72,6 +72,10 @@ pagewell_status pagewell_trim(void);
 /* From now on, each device of this kind, open or not, puts what passes its budget or its memory in host memory. */
 pagewell_status pagewell_enable_spill(int32_t kind);
 
+/* Between these, no thread's new blocks spill: they fail as they would without it. They nest. */
+pagewell_status pagewell_begin_no_spill(void);
+pagewell_status pagewell_end_no_spill(void);
+
 /* Waits for each device that has spilled, then moves back what fits. No other thread may use blocks meanwhile. Sets
  * *left to the bytes that stay in host memory. */
 pagewell_status pagewell_unspill(uint64_t* left);

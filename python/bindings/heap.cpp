@@ -31,6 +31,8 @@ std::map<std::string, std::uint64_t> stats(const std::string& kind, int index) {
       {"paused_bytes", raw(now.paused_bytes)},
       {"spilled_bytes", now.spilled_bytes.current},
       {"peak_spilled_bytes", now.spilled_bytes.peak},
+      {"allocations", now.allocations},
+      {"ever_spilled_bytes", now.spilled_bytes.added},
       {"driver_calls", now.driver_calls},
       {"highest_live_bytes", raw(now.highest_live_bytes)},
       {"highest_held_bytes", raw(now.highest_held_bytes)},

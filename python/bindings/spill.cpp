@@ -13,6 +13,8 @@ namespace {
 const Part spill_part{[](nb::module_& core) {
   nb::module_ module = core.def_submodule("spill");
   module.def("enable", [](const std::string& kind) { enable_spill(device_named(kind, 0).kind); }, Unlocked{});
+  module.def("forbid", forbid_spill);
+  module.def("allow", allow_spill);
   module.def("unspill", [] { return raw(unspill_all()); }, Unlocked{});
 }};
 

@@ -8,7 +8,7 @@ from pagewell._api.share import Offer, publish
 from pagewell._api.share_attach import Attachment, Ranks, Shard, attach, attach_ranks
 
 if TYPE_CHECKING:
-    from pagewell._api.heap import RegionStats, Stats, stats, trim, unspill
+    from pagewell._api.heap import RegionStats, Stats, no_spill, stats, trim, unspill
     from pagewell._install import install
 else:
 
@@ -37,6 +37,7 @@ __all__ = [
     "attach_ranks",
     "available_bytes",
     "install",
+    "no_spill",
     "pause",
     "publish",
     "region",

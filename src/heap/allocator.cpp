@@ -183,7 +183,7 @@ Address Allocator::place_at_the_limit(Lane& lane, Arena& first, Pending& pending
   {
     const Locked locked{*lock_};
     ++stats_->retries;
-    spilling = stats_->spilled_bytes.current != 0;
+    spilling = stats_->spilled_bytes.current != 0 && !spill_forbidden();
   }
   pending.effort = fences_->can_wait(caller) ? Effort::waiting : Effort::thrifty;
   if (first.source != nullptr) blocks_->collect_all(caller);
@@ -299,10 +299,19 @@ Address Allocator::borrow(const Pending& pending) {
   return {};
 }
 
+bool Allocator::spill_forbidden() const {
+  const std::atomic<int>* const count = forbidding_;
+  return count != nullptr && *count != 0;
+}
+
 /// A block that fits nowhere goes to a lane of its own, whose slots get device pages while there are any and host pages
 /// after that. Other lanes never see a host page, so they are as fast as without.
 Address Allocator::spill(Pending& pending) {
   if (quota_->spill_limit() == 0_B || !may_spill(pending.request)) return {};
+  if (spill_forbidden()) {
+    pending.cause += ", and no_spill is in force";
+    return {};
+  }
   const Visit visit{*this, pending.request, true};
   Lane& lane = visit.lane();
   Address address{};

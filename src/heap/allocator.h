@@ -23,6 +23,7 @@ class Allocator {
   /// The size is not zero.
   Address allocate(const Request& request) PAGEWELL_UNLOCKED;
   void notify_of_spills(SpillNotice notice) { spill_notice_ = notice; }
+  void forbid_spills_by(const std::atomic<int>* count) { forbidding_ = count; }
 
  private:
   class Visit;
@@ -49,6 +50,7 @@ class Allocator {
   bool reclaim_abandoned(const Pending& pending) PAGEWELL_UNLOCKED;
   bool release_all_idle(const Pending& pending) PAGEWELL_UNLOCKED;
   Address borrow(const Pending& pending) PAGEWELL_UNLOCKED;
+  [[nodiscard]] bool spill_forbidden() const;
   Address spill(Pending& pending) PAGEWELL_UNLOCKED;
   [[noreturn]] void refuse(const Request& request, const std::string& cause) PAGEWELL_UNLOCKED;
 
@@ -70,6 +72,7 @@ class Allocator {
   Stats* stats_;
   Barrier* barrier_;
   std::atomic<SpillNotice> spill_notice_{nullptr};
+  std::atomic<const std::atomic<int>*> forbidding_{nullptr};
   bool at_the_limit_ PAGEWELL_RECORD = false;  // A request has the turn and may be waiting. The others queue behind it.
 };
 

@@ -285,9 +285,10 @@ std::optional<Bytes> Heap::limit() const {
   return parts_->quota.limit();
 }
 
-void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&)) {
+void Heap::set_spill_limit(Bytes limit, void (*notify)(const Driver&), const std::atomic<int>* forbidding) {
   parts_->quota.set_spill_limit(limit);
   parts_->allocator.notify_of_spills(notify);
+  parts_->allocator.forbid_spills_by(forbidding);
 }
 
 bool Heap::stock_host_page(Bytes wanted) {

@@ -93,8 +93,9 @@ class Heap {
   void set_limit(std::optional<Bytes> limit);
   [[nodiscard]] std::optional<Bytes> limit() const;
   /// Lets blocks outside pools use up to `limit` of host memory where they would otherwise fail. Zero: none.
-  /// `notify` runs after a block has got host pages.
-  void set_spill_limit(Bytes limit, void (*notify)(const Driver&) = nullptr);
+  /// `notify` runs after a block has got host pages. No new block spills while `*forbidding` is not zero.
+  void set_spill_limit(Bytes limit, void (*notify)(const Driver&) = nullptr,
+                       const std::atomic<int>* forbidding = nullptr);
   /// Makes one idle host page ahead of need. False if the host pages would
   /// then pass `wanted` or the spill limit.
   bool stock_host_page(Bytes wanted);

@@ -11,6 +11,8 @@
 namespace pagewell {
 namespace {
 
+std::atomic<int> forbidding{0};
+
 void warn_once(const Driver& driver) {
   static std::atomic<bool> warned{false};
   if (warned.exchange(true)) return;
@@ -23,7 +25,7 @@ void warn_once(const Driver& driver) {
 }  // namespace
 
 void apply_spill_limit(const Options& options, DeviceKind kind, Heap& heap) {
-  heap.set_spill_limit(options.spill_limits.at(raw(kind)), warn_once);
+  heap.set_spill_limit(options.spill_limits.at(raw(kind)), warn_once, &forbidding);
 }
 
 void enable_spill(DeviceKind kind) {
@@ -36,6 +38,15 @@ void enable_spill(DeviceKind kind) {
   options.spill_limits.at(raw(kind)) =
       named.empty() ? total / 2 : std::min(parse_amount(named, "PAGEWELL_SPILL_LIMIT").of(total), total);
   for (const Device device : open_devices()) apply_spill_limit(options, device.kind, *find_heap(device));
+}
+
+void forbid_spill() { ++forbidding; }
+
+void allow_spill() {
+  for (int count = forbidding; count > 0;) {
+    if (forbidding.compare_exchange_weak(count, count - 1)) return;
+  }
+  throw Error{Code::wrong_state, "no_spill has not begun. End it once for each time that it begins."};
 }
 
 Bytes unspill_all() {

@@ -12,6 +12,10 @@ void enable_spill(DeviceKind kind);
 /// Gives a heap of that kind the limit that is in force.
 void apply_spill_limit(const Options& options, DeviceKind kind, Heap& heap);
 
+/// From the first `forbid_spill` until the last has had its `allow_spill`, no thread's new blocks spill.
+void forbid_spill();
+void allow_spill();
+
 /// Runs `unspill` on every heap, and returns how much is left in host memory.
 Bytes unspill_all();
 

@@ -1,6 +1,7 @@
 """What holds for spilling on any device. Each case takes the device, and runs in a process of its own."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,18 @@ def intact(tensors):
 
 def spilled():
     return pagewell.stats().spilled_bytes
+
+
+@case
+def no_spill_covers_every_thread_and_nests(device):
+    start(device)
+    with ThreadPoolExecutor(1) as other, pagewell.no_spill():
+        with pytest.raises(torch.OutOfMemoryError, match="no_spill is in force"), pagewell.no_spill():
+            numbered(12, device)
+        with pytest.raises(torch.OutOfMemoryError):
+            other.submit(numbered, 12, device).result()
+    assert pagewell.stats().peak_spilled_bytes == 0
+    assert intact(numbered(12, device))
 
 
 @case

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pagewell import _core, _devices
@@ -73,6 +75,16 @@ def stats(device: str | int | torch.device | None = None) -> Stats:
 def trim() -> None:
     """Give every heap's idle pages back to its device, and drop retained backups. It waits for queued GPU work."""
     _core.trim()
+
+
+@contextlib.contextmanager
+def no_spill() -> Iterator[None]:
+    """Raise out of memory where a tensor would spill, in every thread. Put it around a search for a batch size."""
+    spill.forbid()
+    try:
+        yield
+    finally:
+        spill.allow()
 
 
 def unspill() -> int:

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -17,12 +18,30 @@ from pagewell import _core
 from pagewell._core import explain
 
 _SAMPLE_SECONDS = 0.1
+_FEWEST_SAMPLES = 10  # A few say nothing of most steps.
 _LAST_SAMPLE_SECONDS = 20.0  # Only a heap that is stuck takes so long, however busy the machine.
 
 Figures = dict[str, dict[str, int]]  # By device.
 
 
-def _read_figures() -> Figures:
+class _SpillShare:
+    """Of the samples between which a heap allocated, those in which anything was in host memory."""
+
+    def __init__(self) -> None:
+        self._last = {"allocations": 0, "ever_spilled_bytes": 0}
+        self._working = self._spilling = 0
+
+    def percent(self, stats: dict[str, int]) -> int:
+        if stats["allocations"] != self._last["allocations"]:
+            self._working += 1
+            self._spilling += bool(
+                stats["spilled_bytes"] or stats["ever_spilled_bytes"] != self._last["ever_spilled_bytes"]
+            )
+        self._last = stats
+        return 100 * self._spilling // max(self._working, _FEWEST_SAMPLES)
+
+
+def _read_figures(shares: defaultdict[tuple[str, int], _SpillShare]) -> Figures:
     figures = {}
     for kind, index in _core.devices():
         stats = _core.stats(kind, index)
@@ -30,6 +49,7 @@ def _read_figures() -> Figures:
             "peak_live_bytes": stats["highest_live_bytes"],
             "peak_held_bytes": stats["highest_held_bytes"],
             "peak_spilled_bytes": stats["peak_spilled_bytes"],
+            "spilling_percent": shares[kind, index].percent(stats),
             "driver_calls": stats["driver_calls"],
             "oom_events": explain.out_of_memory_count(kind, index),
         }
@@ -71,9 +91,10 @@ class _Recorder:
 
     def _sample(self) -> None:
         finished = False
+        shares: defaultdict[tuple[str, int], _SpillShare] = defaultdict(_SpillShare)
         while not finished:
             finished = self._running.acquire(timeout=_SAMPLE_SECONDS)
-            figures = _without_inherited(_read_figures(), self._inherited or {})
+            figures = _without_inherited(_read_figures(shares), self._inherited or {})
             if figures or self._inherited is None:
                 self._write(figures, complete=finished)
         self._sampling.release()
@@ -104,7 +125,7 @@ def start(folders: list[str]) -> None:
 
     def restart() -> None:
         global _recorder
-        _recorder = _Recorder(folders, _read_figures())
+        _recorder = _Recorder(folders, _read_figures(defaultdict(_SpillShare)))
 
     os.register_at_fork(after_in_child=restart)
     atexit.register(_finish)

@@ -17,7 +17,7 @@ def gather(folder: Path, failures: list[str], status: int, running: dict[int, st
     through_the_gate = [json.loads(path.read_bytes()) for path in folder.glob("*.gate")]
     records += [record for record in through_the_gate if record["pid"] not in with_pytorch]
     heaps = [
-        {**figures, "pid": record["pid"], "device": device, "complete": record["complete"]}
+        {"spilling_percent": None, **figures, "pid": record["pid"], "device": device, "complete": record["complete"]}
         for record in records
         for device, figures in record["devices"].items()
     ]
@@ -26,6 +26,7 @@ def gather(folder: Path, failures: list[str], status: int, running: dict[int, st
         "peak_live_bytes": 0,
         "peak_held_bytes": 0,
         "peak_spilled_bytes": 0,
+        "spilling_percent": None,
         "driver_calls": 0,
         "oom_events": 0,
         "pid": None,
@@ -50,6 +51,11 @@ def summary(report: dict[str, Any], *, ends_the_rest: bool) -> list[str]:
     lines = [_describe(heap, heap["pid"] in running) for heap in heaps[:_SUMMARY_ROWS]]
     if len(heaps) > _SUMMARY_ROWS:
         lines.append(f"and {len(heaps) - _SUMMARY_ROWS} smaller heaps, which --report lists")
+    if (percent := max((heap["spilling_percent"] or 0 for heap in heaps), default=0)) > 50:
+        lines.append(
+            f"tensors were in host memory for {percent}% of the working time, which is slow. Try a smaller batch, "
+            "and put any search for one under `pagewell.no_spill()`"
+        )
     if failures := report["failures"]:
         more = f" ({len(failures) - 1} more failed)" if len(failures) > 1 else ""
         lines.append(f"failed: {failures[0]}{more}")

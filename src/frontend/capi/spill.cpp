@@ -10,6 +10,9 @@ pagewell_status pagewell_enable_spill(int32_t kind) {
   return guarded([&] { pagewell::enable_spill(checked_device({.kind = kind, .index = 0}).kind); });
 }
 
+pagewell_status pagewell_begin_no_spill() { return guarded(pagewell::forbid_spill); }
+pagewell_status pagewell_end_no_spill() { return guarded(pagewell::allow_spill); }
+
 pagewell_status pagewell_unspill(uint64_t* left) {
   return guarded([&] {
     uint64_t& result = output(left, "left");
