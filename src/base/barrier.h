@@ -141,7 +141,7 @@ class Barrier final : public Door {
     for (int seen = wakings_; count == nullptr && !abandoned_; seen = wakings_) {
       count = &inside_[side_];
       ++*count;  // Before the ticket, so that `quiet` after `admit(0)` misses no call.
-      if (!shut_ || (tickets_ > 0 && tickets_-- > 0)) break;
+      if (!shut_ || take_ticket()) break;
       --*count;
       count = nullptr;
       wakings_.wait(seen);
@@ -150,6 +150,8 @@ class Barrier final : public Door {
     if (count == nullptr) throw Abandoned{};
     return count;
   }
+
+  bool take_ticket() { return tickets_ > 0 && tickets_.fetch_sub(1) > 0; }
 
   void wake() {
     ++wakings_;

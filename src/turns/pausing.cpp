@@ -15,13 +15,13 @@ void Pausing::obey(const Command& command) {
   using Verb = Command::Verb;
   if (failure_) return listener_.reply(*failure_);
   const bool paused = wish_ == Wish::pause;
+  const bool outranked = paused && (terms_.releasing != 0 || command.until_used > terms_.until_used);
   if (command.verb == Verb::hold || command.verb == Verb::step) {
     if (!paused) wish_ = Wish::hold;
     step_ = command.verb == Verb::step
                 ? static_cast<int>(std::min<std::uint64_t>(command.amount, Pacer::longest_stride))
                 : 0;
-  } else if (command.verb == Verb::pause &&
-             !(paused && (terms_.releasing != 0 || command.until_used > terms_.until_used))) {
+  } else if (command.verb == Verb::pause && !outranked) {
     before_ = std::exchange(wish_, Wish::pause) == Wish::pause ? Wish::pause : Wish::none;
     terms_ = command;
     awaited_since_ = Clock::now();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 namespace pagewell::turns {
 namespace {
@@ -92,7 +93,7 @@ Outlook outlook_for(const Standing& mine, std::span<const Neighbour> others, Dev
     }
   }
   // One that has stopped already comes before any that would have to, so that a choice stands once it is made.
-  std::ranges::stable_sort(sources, {}, [](const Party* one) { return std::pair{!one->stopped, one->last_active}; });
+  std::ranges::sort(sources, {}, [](const Party* one) { return std::tuple{!one->stopped, one->last_active, one->id}; });
   for (const Party* command : sources) {
     std::ranges::copy_if(command->members, std::back_inserter(outlook.sources),
                          [](const Order& member) { return member.level != 0_B; });

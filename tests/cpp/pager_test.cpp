@@ -89,7 +89,7 @@ class Program {
   void run() {
     for (auto count = draw_() % 6; count != 0 && blocks_.size() < 12; --count) {
       const Tag tag{draw_() % 3};
-      blocks_.push_back({bed_.written(64_B * (1 + draw_() % 700), draw_() % 2 == 0 ? stream_a : Stream{}, tag), tag});
+      blocks_.emplace_back(bed_.written(64_B * (1 + draw_() % 700), draw_() % 2 == 0 ? stream_a : Stream{}, tag), tag);
       bed_.device.finish_all();
       if (draw_() % 3 == 0) free_one();
     }

@@ -64,6 +64,7 @@ Allocation::Allocation(int descriptor) : file{descriptor} {
   ++counters.allocations;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a double that cannot keep its books should end the test.
 Allocation::~Allocation() {
   close(file);
   if (charged_to_) refund(*charged_to_, size);
