@@ -19,7 +19,7 @@ from report import Report
 from turns import Turns, ratio_of_totals
 
 import pagewell
-from pagewell._layer import gate
+from pagewell import _gate as gate
 
 SECTIONS = "startup", "launch", "steps"
 LAUNCHES = 1_000

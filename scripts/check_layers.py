@@ -51,7 +51,8 @@ PYTHON_LAYERS = [
     ["__init__"],
     ["_api"],
     ["_install"],
-    ["_devices", "_layer"],
+    ["_devices", "_gate", "_layer"],
+    ["_folders"],
     ["_base", "_core"],
 ]
 PYTHON_DEPTH = {package: depth for depth, row in enumerate(PYTHON_LAYERS) for package in row}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from pagewell._layer import gate
+from pagewell import _gate as gate
 
 HERE = Path(__file__).parent
 sys.path += [str(HERE.parents[1] / "benchmarks"), str(HERE.parent / "python")]

@@ -17,7 +17,7 @@ import forking
 import torch
 from allocators import MiB
 
-from pagewell._layer import gate
+from pagewell import _gate as gate
 
 
 def block(size):

@@ -13,8 +13,9 @@ from unittest import mock
 import pytest
 from isolation import isolated, new_parent
 
-from pagewell import _layer
-from pagewell._layer import compile_command, gate
+from pagewell import _folders
+from pagewell import _gate as gate
+from pagewell._layer import compile_command
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
@@ -31,7 +32,7 @@ def built():
     """The build's folder. Each environment has its own, since it has its own headers and its own pagewell."""
     torch = Path(importlib.metadata.distribution("torch").locate_file("torch"))
     includes = compile_command.cuda_includes(compile_command.TorchBuild(torch, "", "", "13"))[1::2]
-    library = _layer.PACKAGE / "lib/libpagewell.so"
+    library = _folders.PACKAGE / "lib/libpagewell.so"
     options = [f"-DPAGEWELL_CUDA_INCLUDE={';'.join(includes)}", f"-DPAGEWELL_LIBRARY={library}"]
     folder = ROOT / "build/cuda-double" / hashlib.sha256(repr(options).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

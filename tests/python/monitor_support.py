@@ -14,7 +14,7 @@ import pynvml
 from children import child
 from watching import PATIENCE
 
-from pagewell import _layer
+from pagewell import _folders, _layer
 
 MiB = 2**20
 _BUILT = tempfile.TemporaryDirectory(prefix="pagewell-ledger-writer-")
@@ -42,7 +42,7 @@ def run_out_of_memory():
 
 @functools.cache
 def _ledger_writer():
-    program, libraries = Path(_BUILT.name, "writer"), _layer.PACKAGE / "lib"
+    program, libraries = Path(_BUILT.name, "writer"), _folders.PACKAGE / "lib"
     source = Path(__file__).with_name("ledger_writer.cpp")
     linking = ["-L", libraries, f"-Wl,-rpath,{libraries}", "-lpagewell"]
     subprocess.run(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from cuda_double import MIB, libcuda, needs_cuda_13
 
-from pagewell._layer import PACKAGE
+from pagewell._folders import PACKAGE
 
 pytestmark = needs_cuda_13
 

@@ -211,4 +211,4 @@ def test_the_plain_forms_of_the_options_do_not_load_typer():
     command = [sys.executable, "-X", "importtime", *RUN[1:], *options, "--", "true"]
     imports = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stderr
     assert "pagewell._run" in imports and "typer" not in imports
-    assert "pagewell._layer" not in imports  # Only the gate's options need it.
+    assert "pagewell._layer" not in imports

@@ -3,10 +3,10 @@
 import ctypes
 from collections.abc import Iterator
 
+from pagewell import _gate as gate
 from pagewell._core import probe
 from pagewell._doctor import Finding, ok, warning
 from pagewell._doctor.trial import Trial
-from pagewell._layer import gate
 
 
 def examine() -> Iterator[Finding]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 import pagewell
-from pagewell import _install, _layer
+from pagewell import _folders, _install, _layer
 from pagewell._base.errors import InstallError
 from pagewell._devices import presence
 from pagewell._doctor import Finding, failure, nccl, ok, warning
@@ -85,7 +85,7 @@ def _inspect() -> Iterator[Facts | Finding]:
                 _layer.rehearse(kind, build)
             yield _compiler()
             state = "is compiled" if ready else "will be compiled on first use, or by `pagewell doctor --build`"
-            yield ok("cache", f"{_layer.cache()}: the {kind} layer {state}", path=str(_layer.cache()), built=ready)
+            yield ok("cache", f"{_folders.cache()}: the {kind} layer {state}", path=str(_folders.cache()), built=ready)
             check = "heap"
         yield _try_tensor(kind, on_heap=ready)
     except InstallError as error:

@@ -7,13 +7,12 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from pagewell import _devices, _layer
+from pagewell import _devices, _gate, _layer
 from pagewell._base import arguments
 from pagewell._base.errors import InstallError
 from pagewell._core import spill as _spill
 from pagewell._devices import budgets, presence, vendors
 from pagewell._install import cuda_defaults, npu, original_saver
-from pagewell._layer import gate as _gate
 from pagewell._layer import library, releases
 from pagewell._layer.compile_command import TorchBuild
 

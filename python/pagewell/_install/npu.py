@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from pagewell import _devices, _layer
+from pagewell import _devices, _folders, _layer
 from pagewell._core import npu
 from pagewell._layer.compile_command import TorchBuild
 
@@ -42,7 +42,7 @@ def _install() -> None:
     too_old = RuntimeError("it needs PyTorch 2.5 and torch_npu of release 7.1.0, or newer. Update them.")
     if version < _OLDEST:
         raise too_old
-    library = _layer.PACKAGE / "lib" / "libpagewell.so"
+    library = _folders.PACKAGE / "lib" / "libpagewell.so"
     pluggable = torch_npu.npu.NPUPluggableAllocator(str(library), "pagewell_npu_allocate", "pagewell_npu_free")
     setters = pluggable.allocator()
     if not hasattr(setters, _STATS):  # There, asking a pluggable allocator for statistics is undefined behaviour.

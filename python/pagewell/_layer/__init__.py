@@ -18,13 +18,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pagewell import _core
 from pagewell._base.errors import InstallError
+from pagewell._folders import PACKAGE, cache
 from pagewell._layer import compile_command
 from pagewell._layer.compile_command import TorchBuild
 from pagewell._layer.releases import mismatch
 
-PACKAGE = Path(_core.__file__).parent
 SOURCES = PACKAGE / "_src"
 
 _SHOWN_OUTPUT = 4000  # Characters. The first errors are the ones that matter.
@@ -81,12 +80,6 @@ def _explaining(layer: Path) -> Iterator[None]:
             f"pagewell cannot build its PyTorch layer in {layer.parent}: {error.strerror}.",
             "Set PAGEWELL_CACHE_DIR to a folder that you can write to.",
         ) from None
-
-
-def cache() -> Path:
-    if named := os.environ.get("PAGEWELL_CACHE_DIR"):
-        return Path(os.path.expanduser(named)).absolute()
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "pagewell").absolute()
 
 
 def _compiler_command() -> str:

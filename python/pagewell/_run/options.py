@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pagewell import _gate as gate
 from pagewell._base.errors import InstallError
 from pagewell._core import ledger
 from pagewell._devices import budgets
-from pagewell._layer import gate
 from pagewell._run.large_blocks import for_command as large_blocks_for_command
 from pagewell._run.replace import replacements
 

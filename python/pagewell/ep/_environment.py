@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from pagewell import _layer
+from pagewell import _folders, _layer
 from pagewell._core import ep as native
 from pagewell.ep._checks import require
 
@@ -52,7 +52,7 @@ def toolchain() -> native.Toolchain:
     digest = hashlib.sha256()
     for path in sorted((_layer.SOURCES / "ep" / "steps").glob("*.h")):
         digest.update(path.read_bytes())
-    cache = Path(os.environ.get("EP_JIT_CACHE_DIR") or _layer.cache()).expanduser().absolute()
+    cache = Path(os.environ.get("EP_JIT_CACHE_DIR") or _folders.cache()).expanduser().absolute()
     # PyTorch has loaded the library already, so its name is enough.
     library = f"libnvrtc.so.{(torch.version.cuda or '13').partition('.')[0]}"
     return native.Toolchain(library, _layer.SOURCES, cache / f"ep-{digest.hexdigest()[:16]}")

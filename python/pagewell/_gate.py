@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from pagewell._base.errors import InstallError
-from pagewell._layer import PACKAGE, cache
+from pagewell._folders import PACKAGE, cache
 
 _DRIVER = "libcuda.so.1"
 _NEXT = "libpagewell_next.so"
