@@ -14,7 +14,7 @@ from typing import Any
 import bench_streams
 import torch
 from bench_fixed_loop import COUNTERS
-from bench_workloads import DEVICE_GIB, Run, counters, measure, run_in_turns, two_fit
+from bench_workloads import Run, counters, fit_together, measure, run_in_turns
 from report import Report
 from turns import ratio_of_totals
 
@@ -44,8 +44,7 @@ def measure_repeatedly(
 def step_times(workload: str, allocator: str, repeats: int, *, players: int, turn: Any) -> list[float]:
     """For one of several processes on the first GPU. The shortest workload is repeated more."""
     [gpu, *_] = nvml.gpus()
-    largest, smallest = sorted(DEVICE_GIB[workload].values(), reverse=True)
-    by_step = max(largest + smallest, players * smallest) * 2**30 <= gpu.total
+    by_step = fit_together(workload, gpu.total, players)
     runs = measure_repeatedly(
         workload, allocator, 12, repeats * (4 if workload == "sft" else 1), by_step=by_step, turn=turn
     )
@@ -59,7 +58,7 @@ def describe(runs: list[Run]) -> str:
 def section(report: Report, workloads: list[str], model_steps: int, repeats: int, device_bytes: int) -> None:
     for workload in workloads:
         steps = bench_streams.STEPS.get(workload, model_steps)
-        by_step = two_fit(workload, device_bytes)
+        by_step = fit_together(workload, device_bytes)
         cases = {
             allocator: partial(measure_repeatedly, workload, allocator, steps, repeats, by_step=by_step)
             for allocator in ("pagewell", "native")

@@ -103,9 +103,10 @@ def summary(run: Run, seconds: float) -> str:
     return f"{text}; a step: {counters(run)}" if run["steps"][0]["driver_calls"] else text
 
 
-def two_fit(workload: str, device_bytes: int) -> bool:
-    """The programs of stream_models.py are sized so that they do."""
-    return sum(DEVICE_GIB.get(workload, {}).values()) <= device_bytes / GiB
+def fit_together(workload: str, device_bytes: int, players: int = 2) -> bool:
+    """One on each allocator, or all on pagewell. The programs of stream_models.py are sized so that two do."""
+    sizes = DEVICE_GIB.get(workload, {}).values()
+    return max(sum(sizes), players * min(sizes, default=0)) <= device_bytes / GiB
 
 
 def timed_section(
@@ -113,7 +114,7 @@ def timed_section(
 ) -> None:
     for workload in workloads:
         groups = [[case] for case in CASES if case in chosen]
-        if two_fit(workload, device_bytes):  # The close calls take turns.
+        if fit_together(workload, device_bytes):  # The close calls take turns.
             groups = [["capped", "uncapped"] if group == ["capped"] else group for group in groups]
             if groups[:2] == [["pagewell"], ["native"]]:
                 groups[:2] = [["pagewell", "native"]]

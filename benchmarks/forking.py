@@ -5,7 +5,6 @@ touches CUDA, and each case gets a child of its own.
 """
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
@@ -19,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-_PR_SET_PDEATHSIG = 1
+from pagewell._base.processes import die_with_parent
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class _Child:
         try:
             os.setpgid(0, 0)
             # Or a killed run would leave its cases on the GPU, to spoil the next one.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            die_with_parent()
             os.chdir(self.folder.name)
             sys.stdout = sys.stderr = log = self.log.open("a", buffering=1)
             os.dup2(log.fileno(), 1)

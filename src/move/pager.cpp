@@ -13,6 +13,10 @@ constexpr std::uint64_t pages_to_copy_out = 16;
 constexpr std::uint64_t pages_to_release = 32;
 constexpr std::uint64_t pages_to_bring_in = 8;
 
+bool can_leave(const Page& page, const std::set<const Page*>& leased) {
+  return !page.exposed && !leased.contains(&page);
+}
+
 }  // namespace
 
 Pager::Pager(HeapLock& lock, Driver& driver, PageTable& table, Reclaimer& reclaimer, Quota& quota, Fences& fences,
@@ -36,7 +40,7 @@ Bytes Pager::count_fixed() {
   const std::set<const Page*> leased = leased_();
   Bytes fixed = quota_->held();
   for (const Page& page : table_->pages()) {
-    if (page.tier == Tier::device && !page.exposed && !leased.contains(&page)) fixed -= page.size;
+    if (page.tier == Tier::device && can_leave(page, leased)) fixed -= page.size;
   }
   return fixed;
 }
@@ -115,8 +119,7 @@ std::vector<Pager::Candidate> Pager::candidates(Tier tier) {
     fixed_until_ = {};
     const std::set<const Page*> leased = leased_();
     for (Page& page : table_->pages()) {
-      if (page.state != Page::State::busy || page.tier != tier || page.absence) continue;
-      if (page.exposed || leased.contains(&page)) continue;
+      if (page.state != Page::State::busy || page.tier != tier || page.absence || !can_leave(page, leased)) continue;
       const Extent& extent = *page.home.extent;
       found.push_back({&page, {slot_id(extent, page.home.slot), range_of(page.home), extent.size}});
     }

@@ -5,9 +5,17 @@ can tell. Importing PyTorch takes several times as long as the pause between loo
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl  # Before any fork, after which the loader may be locked.
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _read(pid: int, name: str) -> bytes:

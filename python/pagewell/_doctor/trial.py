@@ -1,7 +1,6 @@
 """Runs a step in a child with a time limit: a sick driver or library may hang or crash whoever touches it."""
 
 import contextlib
-import ctypes
 import faulthandler
 import io
 import os
@@ -13,9 +12,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, NoReturn, TypeVar
 
+from pagewell._base.processes import die_with_parent
+
 SECONDS = 60.0
 
-_PR_SET_PDEATHSIG = 1
 _SHOWN_OUTPUT = 600  # Bytes, from the end.
 
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class Trial(Generic[Result]):
         try:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            die_with_parent()
             os.dup2(self._output, 1)
             os.dup2(self._output, 2)
             sys.stdout = sys.stderr = io.StringIO()  # Python's warnings would crowd out the cause.

@@ -1,7 +1,6 @@
 """Runs a command so that signals, job control, descriptors and the exit status behave as if it ran alone."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import resource
@@ -10,9 +9,10 @@ import subprocess
 import sys
 from typing import NoReturn
 
+from pagewell._base.processes import die_with_parent
+
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _JOB_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_PR_SET_PDEATHSIG = 1
 
 # Inherits a mask that blocks every signal. Asked for one, it names the sender if that signal is pending.
 _WITNESS = """
@@ -61,7 +61,6 @@ class Child:
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         """Raises OSError if the command cannot start. Signals stay blocked afterwards, and `wait` handles them."""
         parent = os.getpid()
-        prctl = ctypes.CDLL(None).prctl
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, the status is thrown away.
@@ -69,7 +68,7 @@ class Child:
 
         def prepare() -> None:
             # SIGKILL is the one way to end us that cannot be passed on.
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            die_with_parent()
             if os.getppid() != parent:
                 os._exit(1)
             signal.signal(signal.SIGCHLD, on_child)
