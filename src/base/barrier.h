@@ -1,17 +1,13 @@
 // Holds calls back while pages move. The gate has one for the calls that queue work, and each heap one for its own.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <stdexcept>
 #include <thread>
-#include <utility>
 
-#include "base/mix.h"
 #include "base/mutex.h"
-#include "base/units.h"
 
 namespace pagewell {
 
@@ -63,21 +59,6 @@ class Door {
 };
 
 class Barrier final : public Door {
-  /// Where a call is counted. Leaving a seat of its own takes no locked instruction.
-  struct Seat {
-    std::atomic<int>* count = nullptr;
-    bool own = false;
-
-    explicit operator bool() const { return count != nullptr; }
-    void leave() const {
-      if (own) [[likely]] {
-        count->store(0, std::memory_order_release);
-      } else {
-        --*count;
-      }
-    }
-  };
-
  public:
   struct Abandoned : std::runtime_error {
     Abandoned() : std::runtime_error{"this process's GPU memory was paged out, and cannot come back"} {}
@@ -87,24 +68,23 @@ class Barrier final : public Door {
   class Pass {
    public:
     /// Waits while the barrier is shut, or throws `Abandoned`.
-    explicit Pass(Barrier& barrier) : seat_{barrier.try_enter()} {
-      if (!seat_) [[unlikely]] {
-        seat_ = barrier.wait_to_enter();
+    explicit Pass(Barrier& barrier) : count_{barrier.try_enter()} {
+      if (count_ == nullptr) [[unlikely]] {
+        count_ = barrier.wait_to_enter();
       }
       if (!barrier.used_.load(std::memory_order_relaxed)) barrier.used_.store(true, std::memory_order_relaxed);
     }
     /// For a chore that the program did not ask for. It is empty if the barrier is shut.
-    Pass(Barrier& barrier, std::try_to_lock_t /*unless_shut*/) : seat_{barrier.try_enter()} {}
+    Pass(Barrier& barrier, std::try_to_lock_t /*unless_shut*/) : count_{barrier.try_enter()} {}
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
     ~Pass() {
-      if (seat_) seat_.leave();
+      if (count_ != nullptr) --*count_;
     }
-
-    explicit operator bool() const { return static_cast<bool>(seat_); }
+    explicit operator bool() const { return count_ != nullptr; }
 
    private:
-    Seat seat_;
+    std::atomic<int>* count_;
   };
 
   bool shut() noexcept override { return !shut_.exchange(true); }
@@ -128,7 +108,7 @@ class Barrier final : public Door {
   }
 
   [[nodiscard]] bool is_shut() const { return shut_; }
-  [[nodiscard]] bool quiet() const noexcept override { return is_empty(0) && is_empty(1); }
+  [[nodiscard]] bool quiet() const noexcept override { return inside_[0] == 0 && inside_[1] == 0; }
   [[nodiscard]] bool wanted() const noexcept override { return waiting_ != 0; }
   bool take_used() noexcept override { return used_.load(std::memory_order_relaxed) && used_.exchange(false); }
 
@@ -139,47 +119,36 @@ class Barrier final : public Door {
     // New calls count on the other side, so a side drains however busy the program is. A call that was slow to count
     // itself may be on either.
     for (int sides = 0; sides < 2; ++sides) {
-      wait_until(deadline, [this, side = side_.fetch_xor(1)] { return is_empty(side); });
+      const std::atomic<int>& count = inside_[side_.fetch_xor(1)];
+      wait_until(deadline, [&] { return count == 0; });
     }
   }
 
  private:
-  [[nodiscard]] bool is_empty(std::size_t side) const {
-    const auto taken = [side](const OwnSeat& seat) { return seat.side == static_cast<int>(side) + 1; };
-    return crowd_[side] == 0 && std::ranges::none_of(seats_, taken);
-  }
-
-  Seat sit() {
-    const std::size_t side = side_;
-    std::atomic<int>& own = seats_[mix(raw(to_address(__builtin_thread_pointer()))) % seats_.size()].side;
-    if (int vacant = 0; own.compare_exchange_strong(vacant, static_cast<int>(side) + 1)) [[likely]] {
-      return {.count = &own, .own = true};
-    }
-    ++crowd_[side];
-    return {.count = &crowd_[side], .own = false};
-  }
-
-  Seat try_enter() {
-    const Seat seat = sit();
+  std::atomic<int>* try_enter() {
+    std::atomic<int>& count = inside_[side_];
+    ++count;
     if (!shut_) [[likely]] {
-      return seat;
+      return &count;
     }
-    seat.leave();
-    return {};
+    --count;
+    return nullptr;
   }
 
-  [[gnu::noinline]] Seat wait_to_enter() {
+  [[gnu::noinline]] std::atomic<int>* wait_to_enter() {
     ++waiting_;
-    Seat seat;
-    for (int seen = wakings_; !abandoned_; seen = wakings_) {
-      seat = sit();  // Before the ticket, so that `quiet` after `admit(0)` misses no call.
+    std::atomic<int>* count = nullptr;
+    for (int seen = wakings_; count == nullptr && !abandoned_; seen = wakings_) {
+      count = &inside_[side_];
+      ++*count;  // Before the ticket, so that `quiet` after `admit(0)` misses no call.
       if (!shut_ || take_ticket()) break;
-      std::exchange(seat, {}).leave();
+      --*count;
+      count = nullptr;
       wakings_.wait(seen);
     }
     --waiting_;
-    if (!seat) throw Abandoned{};
-    return seat;
+    if (count == nullptr) throw Abandoned{};
+    return count;
   }
 
   bool take_ticket() { return tickets_ > 0 && tickets_.fetch_sub(1) > 0; }
@@ -189,13 +158,7 @@ class Barrier final : public Door {
     wakings_.notify_all();
   }
 
-  struct OwnSeat {
-    std::atomic<int> side{0};  // Counted from one, and zero while it is vacant.
-    std::array<char, 60> rest_of_the_cache_line{};
-  };
-
-  std::array<OwnSeat, 16> seats_{};
-  std::array<std::atomic<int>, 2> crowd_{};  // On each side, the calls that found their seat taken.
+  std::array<std::atomic<int>, 2> inside_{};
   std::atomic<std::size_t> side_{0};
   std::atomic<bool> shut_{false};
   std::atomic<bool> used_{false};

@@ -5,9 +5,8 @@ from functools import partial
 
 import forking
 import pytest
-from cuda_double import on_double
+from cuda_double import MIB, on_double
 
-MIB = 1 << 20
 END_OF_STEP = 12345  # The size of a tensor that marks it.
 
 

@@ -120,6 +120,8 @@ def test_an_occasional_request_does_not_wait_out_a_slice(machine):
         eventually(lambda: (trainer.top()["state"], server.top()["state"]) == ("running", "paged out"))
         time.sleep(rest)
         assert server("cu.read(min(blocks)) == {blocks[min(blocks)][1]}")
+    os.kill(trainer.pid, signal.SIGKILL)
+    assert server("intact()")
 
 
 def test_contents_go_to_disk_when_the_host_is_short(machine):

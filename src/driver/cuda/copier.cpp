@@ -164,10 +164,10 @@ class CudaCopier final : public Copier {
   CUfunction kernel(const Scope& cu) {
     const std::scoped_lock lock{mutex_};
     if (module_ == nullptr) {
-      check(cu->cuModuleLoadData(&module_, fingerprint_kernel().c_str()), "load a kernel");
+      check(cu->cuModuleLoadData(&module_, fingerprint_kernel().c_str()), "load the fingerprint kernel");
     }
     CUfunction function = nullptr;
-    check(cu->cuModuleGetFunction(&function, module_, "fingerprint"), "find a kernel");
+    check(cu->cuModuleGetFunction(&function, module_, "fingerprint"), "find the fingerprint kernel");
     return function;
   }
 
