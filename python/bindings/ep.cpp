@@ -1,4 +1,4 @@
-// pagewell._core.ep: one rank's exchange, and the argument of its calls. pagewell.ep checks what goes in.
+// pagewell._core.ep: one rank's exchange, and the argument of its calls. ep_transfer.h says how that is filled.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
@@ -9,7 +9,7 @@
 
 #include "device.h"
 #include "ep/exchange.h"
-#include "ep/handle.h"
+#include "ep_transfer.h"
 #include "parts.h"
 #include "runtime/expert_host.h"
 
@@ -29,10 +29,7 @@ template <class Pointer>
 void tensor(nb::class_<Call>& type, const char* name, Pointer Call::* field) {
   type.def_prop_rw(
       name, [field](const Call& call) { return raw(to_address(call.*field)); },
-      [field, method = nb::handle{PyUnicode_InternFromString("data_ptr")}](Call& call, nb::handle value) {
-        const auto address = value.is_none() ? 0 : nb::cast<std::uintptr_t>(value.attr(method)());
-        call.*field = static_cast<Pointer>(to_pointer(Address{address}));
-      },
+      [field](Call& call, nb::handle value) { call.*field = static_cast<Pointer>(transfer::data_of(value)); },
       nb::for_setter("value"_a.none()));
 }
 
@@ -59,59 +56,25 @@ void bind_shape(nb::module_& module) {
     self->expanded = expanded ? 1 : 0;
     self->legacy = legacy ? 1 : 0;
   });
-#define PAGEWELL_FIELD(name) shape.def_rw(#name, &Shape::name)
-  PAGEWELL_FIELD(verb), PAGEWELL_FIELD(experts), PAGEWELL_FIELD(topk), PAGEWELL_FIELD(row_bytes);
-  PAGEWELL_FIELD(scales), PAGEWELL_FIELD(max_tokens), PAGEWELL_FIELD(expanded), PAGEWELL_FIELD(weighted);
-  PAGEWELL_FIELD(legacy), PAGEWELL_FIELD(per_choice), PAGEWELL_FIELD(separate);
-#undef PAGEWELL_FIELD
+  shape.def_rw("row_bytes", &Shape::row_bytes).def_ro("separate", &Shape::separate);
 }
 
 void bind_call(nb::module_& module) {
   nb::class_<Call> call{module, "Call"};
-  call.def("__init__", [](Call* self, const Shape& shape, int tokens, int id_bytes, int peers, int nodes) {
-    new (self) Call{};
-    self->shape = shape;
-    self->tokens = tokens;
-    self->rows = shape.max_rows;
-    self->id_bytes = id_bytes;
-    self->peers = peers;
-    self->nodes = nodes;
-    ep::divide_experts(*self);
-  });
 #define PAGEWELL_FIELD(name) call.def_rw(#name, &Call::name)
-  PAGEWELL_FIELD(shape), PAGEWELL_FIELD(tokens), PAGEWELL_FIELD(id_bytes), PAGEWELL_FIELD(rows);
-  PAGEWELL_FIELD(scale_row_stride), PAGEWELL_FIELD(scale_column_stride), PAGEWELL_FIELD(scale_block);
-  PAGEWELL_FIELD(round_scales), PAGEWELL_FIELD(pack_scales), PAGEWELL_FIELD(zero_padding), PAGEWELL_FIELD(rank_groups);
+  PAGEWELL_FIELD(shape), PAGEWELL_FIELD(tokens), PAGEWELL_FIELD(zero_padding), PAGEWELL_FIELD(rank_groups);
   PAGEWELL_FIELD(keeps_ids);
 #undef PAGEWELL_FIELD
 #define PAGEWELL_TENSOR(name) tensor(call, #name, &Call::name)
-  PAGEWELL_TENSOR(x), PAGEWELL_TENSOR(scales), PAGEWELL_TENSOR(ids), PAGEWELL_TENSOR(weights), PAGEWELL_TENSOR(origins);
-  PAGEWELL_TENSOR(first_bias), PAGEWELL_TENSOR(second_bias), PAGEWELL_TENSOR(terms);
-  PAGEWELL_TENSOR(starts), PAGEWELL_TENSOR(kept_ids);
-  PAGEWELL_TENSOR(out), PAGEWELL_TENSOR(out_scales), PAGEWELL_TENSOR(out_ids), PAGEWELL_TENSOR(out_weights);
+  PAGEWELL_TENSOR(x), PAGEWELL_TENSOR(terms), PAGEWELL_TENSOR(starts), PAGEWELL_TENSOR(kept_ids);
+  PAGEWELL_TENSOR(out), PAGEWELL_TENSOR(out_weights), PAGEWELL_TENSOR(statistics), PAGEWELL_TENSOR(waited);
   PAGEWELL_TENSOR(metadata), PAGEWELL_TENSOR(rank_sums), PAGEWELL_TENSOR(expert_sums), PAGEWELL_TENSOR(expert_counts);
-  PAGEWELL_TENSOR(statistics), PAGEWELL_TENSOR(sources), PAGEWELL_TENSOR(ranges), PAGEWELL_TENSOR(waited);
 #undef PAGEWELL_TENSOR
-  nb::enum_<ep::Tables>(module, "Tables")
-      .value("of_counts", ep::Tables::of_counts)
-      .value("of_rows", ep::Tables::of_rows)
-      .value("all", ep::Tables::all);
-  call.def("place_tables", [](Call& self, ep::Tables which, std::uintptr_t memory) {
-    return ep::place_tables(self, which, static_cast<int*>(to_pointer(Address{memory})));
-  });
-  call.def("along_routes", ep::along_routes);
 
   nb::class_<Queue>(module, "Queue")
-      .def(
-          "__init__",
-          [](Queue* self, std::uintptr_t stream, int sms, std::uintptr_t epilogue) {
-            new (self) Queue{Stream{stream}, sms, Event{epilogue}};
-          },
-          "stream"_a, "sms"_a, "epilogue"_a);
-  nb::class_<ep::Counts>(module, "Counts")
-      .def_ro("max_tokens", &ep::Counts::max_tokens)
-      .def_ro("received", &ep::Counts::received)
-      .def_ro("experts", &ep::Counts::experts);
+      .def("__init__", [](Queue* self, std::uintptr_t stream, int sms, std::uintptr_t epilogue) {
+        new (self) Queue{Stream{stream}, sms, Event{epilogue}};
+      });
 }
 
 using Owner = std::shared_ptr<const void>;
@@ -195,8 +158,6 @@ void bind_exchange(nb::module_& module) {
       .def("pause", &Exchange::pause, Unlocked{})
       .def(
           "resume", [](Exchange& self) { self.window()->resume(); }, Unlocked{})
-      .def("tell_counts", &Exchange::tell_counts, Unlocked{})
-      .def("learn_counts", &Exchange::learn_counts, Unlocked{})
       .def("dispatch", &Exchange::dispatch, Unlocked{})
       .def("combine", &Exchange::combine, Unlocked{})
       .def("start_combine", &Exchange::start_combine, Unlocked{})
@@ -207,10 +168,6 @@ void bind_exchange(nb::module_& module) {
       .def(
           "barrier", [](Exchange& self, const Queue& queue) { self.barrier(queue); }, Unlocked{})
       .def(
-          "quantise",
-          [](Exchange& self, const Call& call, const Queue& queue) { self.run_alone(ep::Step::quantise, call, queue); },
-          Unlocked{})
-      .def(
           "total",
           [](Exchange& self, const Call& call, const Queue& queue) { self.run_alone(ep::Step::total, call, queue); },
           Unlocked{});
@@ -218,9 +175,7 @@ void bind_exchange(nb::module_& module) {
 
 const Part ep_part{[](nb::module_& core) {
   nb::module_ module = core.def_submodule("ep");
-  module.attr("MOST_EXPERTS") = ep::most_experts;
   module.attr("MOST_TOPK") = ep::most_topk;
-  module.attr("SCALE_CHANNELS") = ep::scale_channels;
   nb::class_<Toolchain>(module, "Toolchain").def(nb::init<std::string, std::filesystem::path, std::filesystem::path>());
   module.def(
       "compile",
@@ -247,6 +202,9 @@ const Part ep_part{[](nb::module_& core) {
   bind_shape(module);
   bind_call(module);
   bind_exchange(module);
+  transfer::bind_routing(module);
+  transfer::bind_dispatch(module);
+  transfer::bind_combine(module);
 }};
 
 }  // namespace

@@ -1,11 +1,13 @@
 """Expert parallelism between real processes, on CPU tensors. The steps are the ones that NVRTC compiles for GPUs."""
 
+import gc
 import json
 import multiprocessing
 import os
 import re
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -312,6 +314,12 @@ def test_wrong_arguments_are_explained():
         (lambda: dispatch(num_experts=None), "needs num_experts"),
         (lambda: dispatch(num_experts=4096), "up to 2048"),
         (lambda: dispatch(num_max_tokens_per_rank=2**40), "over 2"),
+        (lambda: dispatch(num_max_tokens_per_rank=2**70), "over 2"),
+        (lambda: dispatch(num_max_tokens_per_rank=0), "must be positive"),
+        (lambda: dispatch(num_experts=2**64 + 6), f"num_experts is {2**64 + 6}"),
+        (lambda: dispatch(topk_idx=None), "topk_idx must be a tensor, not NoneType"),
+        (lambda: dispatch(x=x[0, 0]), r"shape \[any, any\], not \[\]"),
+        (lambda: dispatch(x=(x, weights[:, :1].expand(-1, 2**32))), "4294967296 columns"),
         (lambda: dispatch(expert_alignment=0), "expert_alignment is 0"),
         (lambda: dispatch(cumulative_local_expert_recv_stats=ids[0, :5].int()), r"shape \[6\]"),
         (lambda: dispatch(do_zero_padding=True), "do_expand=True"),
@@ -322,6 +330,8 @@ def test_wrong_arguments_are_explained():
         (lambda: buffer.dispatch(x, handle=handle, expert_alignment=2), "the handle's is 1"),
         (lambda: buffer.combine(rows[1:], handle), "x must have the shape"),
         (lambda: buffer.combine(rows, handle, bias=x[1:]), "bias must have the shape"),
+        (lambda: buffer.combine(rows, handle, bias=(x, x, x)), "one tensor, or a pair"),
+        (lambda: buffer.combine(rows, None), "not from a buffer"),
         (lambda: scenarios.elastic(alone(), CPU)[0].combine(rows, handle), "not from a buffer of this class and group"),
         (lambda: other.combine(expanded[0], expanded[3], expanded[2]), "need allow_multiple_reduction"),
         (buffer.destroy, "explicitly_destroy=True"),
@@ -346,6 +356,43 @@ def test_wrong_arguments_are_explained():
     with pytest.raises(ValueError, match="needs a group"):
         ep.Buffer(None)
     scenarios.round_trip(buffer, problem)
+
+
+@with_torch
+def test_calls_keep_no_reference_to_their_tensors():
+    load()
+    buffer, problem = scenarios.elastic(alone(), CPU)
+    legacy = ep.Buffer(alone(), 0, 2**22, low_latency_mode=True, device=CPU)
+
+    def calls():
+        x, ids, weights = problem.x.clone(), problem.ids.clone(), problem.weights.clone()
+        (rows, scales), got_ids, got_weights, handle, _ = buffer.dispatch((x, weights), ids, weights, num_experts=6)
+        again = buffer.dispatch(x, handle=handle)[:2]
+        sums = buffer.combine(rows, handle, got_weights, (x, x))[:2]
+        blocks, counts, low, _, _ = legacy.low_latency_dispatch(x, ids, 20, 6)
+        out = legacy.low_latency_combine(blocks[0].bfloat16(), ids, weights, low)[0]
+        with pytest.raises(AssertionError):
+            buffer.dispatch(x, ids, weights, num_experts=0)
+        made = rows, scales, got_ids, got_weights, handle.dst_buffer_slot_idx, *again, *sums, *blocks, counts, out
+        return [weakref.ref(tensor) for tensor in (x, ids, weights, *made, *low[:2])]
+
+    gc.disable()
+    assert [index for index, tensor in enumerate(calls()) if tensor() is not None] == []
+
+
+@with_torch
+def test_received_rows_and_ids_are_plain_tensors_that_can_be_resized():
+    load()
+    buffer, problem = scenarios.elastic(alone(), CPU)
+
+    class Special(torch.Tensor):
+        pass
+
+    for kind in (torch.Tensor, Special):
+        x, ids = problem.x.as_subclass(kind), problem.ids.as_subclass(kind)
+        for got in buffer.dispatch(x, ids, num_experts=6)[:2]:
+            assert type(got) is torch.Tensor and got.untyped_storage().nbytes() == got.nbytes
+            got.untyped_storage().resize_(0)
 
 
 @with_torch

@@ -1,12 +1,13 @@
 import enum
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Protocol, overload
 
+import torch
 from torch import Tensor
 
 GATHER_ALIGNMENT: int
-MOST_EXPERTS: int
 MOST_TOPK: int
-SCALE_CHANNELS: int
 
 class Verb(enum.Enum):
     dispatch = 1
@@ -19,17 +20,9 @@ class Verb(enum.Enum):
     engram_fetch = 8
 
 class Shape:
-    verb: Verb
-    experts: int
-    topk: int
     row_bytes: int
-    scales: int
-    max_tokens: int
-    expanded: int
-    weighted: int
-    legacy: int
-    per_choice: int
-    separate: int
+    @property
+    def separate(self) -> int: ...
     def __init__(
         self,
         verb: Verb,
@@ -43,11 +36,6 @@ class Shape:
         /,
     ) -> None: ...
 
-class Tables(enum.Enum):
-    of_counts = 0
-    of_rows = 1
-    all = 2
-
 class _Address:
     def __get__(self, call: Call, owner: type) -> int: ...
     def __set__(self, call: Call, value: Tensor | None) -> None: ...
@@ -55,52 +43,104 @@ class _Address:
 class Call:
     shape: Shape
     tokens: int
-    id_bytes: int
-    rows: int
-    scale_row_stride: int
-    scale_column_stride: int
-    scale_block: int
-    round_scales: int
-    pack_scales: int
     zero_padding: int
     rank_groups: int
     keeps_ids: int
     x: _Address
-    scales: _Address
-    ids: _Address
-    weights: _Address
-    origins: _Address
-    first_bias: _Address
-    second_bias: _Address
     terms: _Address
     starts: _Address
     kept_ids: _Address
     out: _Address
-    out_scales: _Address
-    out_ids: _Address
     out_weights: _Address
     metadata: _Address
     rank_sums: _Address
     expert_sums: _Address
     expert_counts: _Address
     statistics: _Address
-    sources: _Address
-    ranges: _Address
     waited: _Address
-    def __init__(self, shape: Shape, tokens: int, id_bytes: int, peers: int, nodes: int, /) -> None: ...
-    def place_tables(self, which: Tables, memory: int, /) -> int: ...
-    def along_routes(self, verb: Verb, expanded: bool, /) -> Call: ...
 
 class Queue:
-    def __init__(self, stream: int, sms: int, epilogue: int) -> None: ...
+    def __init__(self, stream: int, sms: int, epilogue: int, /) -> None: ...
 
-class Counts:
+class Endpoint:
+    def __init__(
+        self, kind: object, device: torch.device, rank: int, peers: int, nodes: int, legacy: bool, /
+    ) -> None: ...
+    def checked_routing(self, value: object) -> Routing: ...
+
+class Routing:  # Only `crossing` can be set.
+    experts: int
+    local_experts: int
+    topk: int
+    tokens: int
+    max_tokens: int
+    alignment: int
+    rows: int
+    expanded_rows: int
+    counts: list[int]
+    id_dtype: torch.dtype
+    memory: tuple[Tensor, ...]
+    dispatch: Call
+    crossing: Any
+
+class _Work(Protocol):
+    queue: Queue
+    tensors: list[Tensor | None]
+
+class Dispatch(Call):
+    @overload
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        verb: Verb,
+        x: object,
+        ids: object,
+        weights: object,
+        experts: int | None,
+        max_tokens: int,
+        alignment: int | None,
+        expanded: bool,
+    ) -> None: ...
+    @overload
+    def __init__(self, routing: Routing, x: object, ids: object, weights: object, expanded: bool) -> None: ...
     @property
-    def max_tokens(self) -> int: ...
+    def routing(self) -> Routing: ...
     @property
-    def received(self) -> int: ...
+    def cargo(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]: ...
+    def quantise(self, exchange: Exchange, work: _Work, rounded: bool, packed: bool, /) -> None: ...
+    def measure(self) -> None: ...
+    def load(self, exchange: Exchange, work: _Work, lanes: tuple[Tensor | None, ...] | None) -> None: ...
+    def make_outputs(
+        self,
+        exchange: Exchange,
+        work: _Work,
+        lender: Callable[[Exchange, torch.device, int, int, torch.dtype, bool], Tensor] | None,
+        with_ids: bool,
+        column_major: bool,
+    ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor | None, Tensor | None]: ...
+    def make_low_latency_outputs(
+        self, work: _Work, /
+    ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Tensor, Tensor]: ...
+
+class Combine(Call):
+    @overload
+    def __init__(
+        self,
+        routing: Routing,
+        x: object,
+        weights: object,
+        bias: object,
+        expanded: bool,
+        per_choice: bool,
+        separate: bool,
+    ) -> None: ...
+    @overload
+    def __init__(self, routing: Routing, verb: Verb, x: object, ids: object, weights: object, out: object) -> None: ...
     @property
-    def experts(self) -> list[int]: ...
+    def routing(self) -> Routing: ...
+    def load(self, work: _Work, /) -> tuple[Tensor, Tensor | None]: ...
+    def split_total(self) -> Call: ...
+    def give_biases(self, last: Call, work: _Work, /) -> None: ...
 
 class Toolchain:
     def __init__(self, library: str, sources: Path, cache: Path, /) -> None: ...
@@ -149,8 +189,6 @@ class Exchange:
     def close(self) -> None: ...
     def pause(self) -> None: ...
     def resume(self) -> None: ...
-    def tell_counts(self, call: Call, queue: Queue, /) -> None: ...
-    def learn_counts(self, call: Call, queue: Queue, /) -> Counts: ...
     def dispatch(self, call: Call, queue: Queue, /) -> None: ...
     def combine(self, call: Call, queue: Queue, /) -> None: ...
     def start_combine(self, call: Call, queue: Queue, /) -> None: ...
@@ -159,7 +197,6 @@ class Exchange:
     def finish(self, call: Call, queue: Queue, /) -> None: ...
     def low_latency(self, call: Call, queue: Queue, /) -> None: ...
     def barrier(self, queue: Queue, /) -> None: ...
-    def quantise(self, call: Call, queue: Queue, /) -> None: ...
     def total(self, call: Call, queue: Queue, /) -> None: ...
 
 class Lanes:
@@ -216,6 +253,16 @@ class Engram:
     def check(self) -> None: ...
     def fetch(self, lookup: Lookup, serving: bool, queue: Queue) -> None: ...
 
+def checked_tensor(
+    name: str, value: object, device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[int | None]
+) -> Tensor: ...
+def checked_optional(
+    name: str, value: object, device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[int | None]
+) -> Tensor | None: ...
+def checked_rows(
+    name: str, value: object, device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[int | None]
+) -> Tensor: ...
+def new_scales(like: Tensor, rows: int, columns: int, column_major: bool) -> Tensor: ...
 def capture_id(stream: int, /) -> int: ...
 def note_for(shape: Shape, /) -> list[int]: ...
 def require_agreement(exchange: Exchange, shape: Shape, heard: list[list[int]], queue: Queue, /) -> None: ...

@@ -33,16 +33,19 @@ class Channel:
         railed: bool = True,
     ) -> None:
         self._exchange: native.Exchange | None = None
-        self.kind = members.group, members.rank, members.size, device, legacy  # A handle serves all such buffers.
         self.members, self.device, self.legacy = members, device, legacy
         self._spare = spare
         self._exposed: dict[int, list[Tensor | None]] = {}  # What peers may still reach, by ticket.
         self._all_exposed = [self._exposed]  # Ranks that are threads hold each other's, since any may be the last.
         self.paused = False
         self._alone = members.in_process or members.peers == 1
-        self._lends = direct > 0 and not self._alone and _direct.filler() != 0
+        self._has_tickets = members.in_process and members.peers > 1
+        lends = direct > 0 and not self._alone and _direct.filler() != 0
+        self.lender = _direct.empty if lends else None
 
         def open_exchange() -> tuple[int, str]:
+            kind = members.group, members.rank, members.size, device, legacy
+            self.endpoint = native.Endpoint(kind, device, members.rank, members.peers, members.nodes, legacy)
             self._exchange = native.Exchange(
                 device.type,
                 device.index or 0,
@@ -52,7 +55,7 @@ class Channel:
                 members.nodes,
                 staging=staging,
                 spare=spare,
-                lendable=direct if self._lends else 0,
+                lendable=direct if lends else 0,
                 anywhere=direct > 0 and self._alone,
                 masks_late=masks_late,
                 timeout=timeouts[0],
@@ -89,7 +92,7 @@ class Channel:
         """Comes before anything that touches the window or another node."""
         if self.paused:
             raise RuntimeError("the buffer is paused. Call resume() on every rank.")
-        return self.exchange
+        return self._exchange or self.exchange
 
     def close(self) -> None:
         """It needs no peer: the pages last until the others have unmapped them."""
@@ -139,7 +142,7 @@ class Channel:
         try:
             step(call, work.queue)
         finally:
-            if self.members.in_process:
+            if self._has_tickets:
                 self._exposed.setdefault(self.exchange.last_ticket, work.tensors)
                 self._drop_concluded()
 
@@ -153,10 +156,10 @@ class Channel:
         if self.rail is not None:
             self.rail.barrier()
 
-    def empty(self, rows: int, hidden: int, dtype: torch.dtype, modest: bool = False) -> Tensor:
+    def empty(self, rows: int, hidden: int, dtype: torch.dtype) -> Tensor:
         """In the window if peers need that and it has room."""
-        if self._lends:
-            return _direct.empty(self.ready(), self.device, rows, hidden, dtype, modest)
+        if self.lender is not None:
+            return self.lender(self.ready(), self.device, rows, hidden, dtype, False)
         return torch.empty(rows, hidden, dtype=dtype, device=self.device)
 
     def spare(self, size: int) -> Tensor:

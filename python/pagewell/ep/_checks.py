@@ -1,17 +1,18 @@
 """Checks on arguments. The kernels trust them, and they raise AssertionError, as DeepEP's callers expect."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from pagewell._core import ep as native
+
 ID_DTYPES = (torch.int64, torch.int32)
 SCALE_DTYPES = (torch.float32, torch.int32)
-BF16 = (torch.bfloat16,)
-FLOAT32 = (torch.float32,)
 PAIRS = (tuple, list)
 
-_LONGEST_ROW = 2**24  # Bytes.
+# Each takes a name, a value, a device, dtypes and a shape. No dtypes means any, and a size of None means any.
+tensor = native.checked_tensor
+optional = native.checked_optional
+rows = native.checked_rows  # For tensors whose last dimension is the hidden one.
 
 
 def require(condition: object, message: str) -> None:
@@ -21,52 +22,6 @@ def require(condition: object, message: str) -> None:
 
 def up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-def tensor(
-    name: str,
-    value: object,
-    device: torch.device,
-    dtypes: Sequence[torch.dtype],
-    shape: Sequence[int | None],
-    strided: bool = False,
-) -> Tensor:
-    """No dtypes means any, and a size of None means any."""
-    if not isinstance(value, Tensor):
-        raise AssertionError(f"{name} must be a tensor, not {type(value).__name__}.")
-    if value.device != device:
-        raise AssertionError(f"{name} is on {value.device}, and the buffer is on {device}.")
-    if dtypes and value.dtype not in dtypes:
-        raise AssertionError(f"{name} must be {' or '.join(map(str, dtypes))}, not {value.dtype}.")
-    sizes = value.shape
-    fits = len(sizes) == len(shape)
-    for index, wanted in enumerate(shape):
-        fits = fits and (wanted is None or wanted == sizes[index])
-    if not fits:
-        listed = ", ".join("any" if size is None else str(size) for size in shape)
-        raise AssertionError(f"{name} must have the shape [{listed}], not {list(sizes)}.")
-    if not strided and not value.is_contiguous():
-        raise AssertionError(f"{name} must be contiguous. Call .contiguous() on it.")
-    return value
-
-
-def optional(
-    name: str, value: object, device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[int | None]
-) -> Tensor | None:
-    return None if value is None else tensor(name, value, device, dtypes, shape)
-
-
-def rows(
-    name: str, value: object, device: torch.device, dtypes: Sequence[torch.dtype], shape: Sequence[int | None]
-) -> Tensor:
-    """For tensors whose last dimension is the hidden one."""
-    checked = tensor(name, value, device, dtypes, shape)
-    hidden = checked.shape[-1]
-    if hidden % 8 or not 0 < hidden * checked.itemsize <= _LONGEST_ROW:
-        raise AssertionError(
-            f"{name}'s hidden size is {hidden}. Use a positive multiple of 8, of at most 16 MiB a row."
-        )
-    return checked
 
 
 def plain(name: str, value: object, device: torch.device) -> Tensor:

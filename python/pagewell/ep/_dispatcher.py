@@ -3,69 +3,29 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagewell._core.ep import Verb
+from pagewell._core.ep import Combine, Dispatch, Routing, Verb
 from pagewell.ep import _checks, _environment, _transfer
 from pagewell.ep._base import Base
 from pagewell.ep._channel import Channel
 from pagewell.ep._checks import require, up
 from pagewell.ep._epilogue import Epilogue, Rest
 from pagewell.ep._group import Members, device_for
-from pagewell.ep._routing import Routing
+from pagewell.ep._handle import EPHandle
 from pagewell.ep._streams import Previous, Side, Work
-from pagewell.ep._transfer import Cargo, Rows
+from pagewell.ep._transfer import Rows
 from pagewell.ep.utils.event import EventHandle, EventOverlap
 
 PAGE = 2**21
 
 _OVERLAPPING_SMS = 24
 _CPU_SMS = 64  # Only reported.
-
-
-class EPHandle:
-    """Describes one dispatch. It stays valid across other calls.
-
-    Its tables are views of one allocation, made when they are first read, since most callers read few.
-    """
-
-    token_metadata_at_forward = channel_linked_list = None
-
-    def __init__(self, routing: Routing, do_expand: bool, num_sms: int, topk_idx: Tensor) -> None:
-        self._routing = routing
-        self.do_expand, self.num_sms = do_expand, num_sms
-        if not routing.dispatch.keeps_ids:
-            self.topk_idx = topk_idx
-        self.num_experts, self.expert_alignment = routing.experts, routing.alignment
-        self.num_max_tokens_per_rank = routing.max_tokens
-        self.num_recv_tokens, self.num_expanded_tokens = routing.rows, routing.expanded_rows
-        self.num_recv_tokens_per_expert_list = routing.counts
-        self.dst_buffer_slot_idx = routing.memory[0]
-
-    @functools.cached_property
-    def topk_idx(self) -> Tensor:
-        routing = self._routing
-        words = routing.topk * routing.id_dtype.itemsize // 4
-        return routing.table(routing.dispatch.kept_ids, routing.tokens, words).view(routing.id_dtype)
-
-    @functools.cached_property
-    def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
-        return self._routing.table(self._routing.dispatch.expert_counts, self._routing.local_experts)
-
-    @functools.cached_property
-    def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
-        return self._routing.table(self._routing.dispatch.rank_sums, self._routing.dispatch.rank_groups)
-
-    @functools.cached_property
-    def psum_num_recv_tokens_per_expert(self) -> Tensor:
-        return self._routing.table(self._routing.dispatch.expert_sums, self._routing.local_experts)
-
-    @functools.cached_property
-    def recv_src_metadata(self) -> Tensor:
-        return self._routing.table(self._routing.dispatch.metadata, self._routing.rows, self._routing.topk + 2)
+_SYNCED, _UNSYNCED = Verb.synced_dispatch, Verb.dispatch
 
 
 def get_num_allocation_alignment() -> int:
@@ -217,42 +177,43 @@ class Dispatcher(Base):
     ) -> Any:
         """`sizes` are the experts, the most tokens a rank and the alignment. With `defers` it gives only the event."""
         channel = self._idle()
-        require(expands or not zeroes_padding, "only the expanded layout has padding to zero. Pass do_expand=True.")
-        cached = None if handle is None else Routing.checked(channel, getattr(handle, "_routing", None))
-        cargo = Cargo.checked(self._device, x, topk_idx, topk_weights, cached)
-        ids = cargo.ids
-        if cached is None:
+        if handle is None:
+            experts, max_tokens, alignment = sizes
+            max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
             synced = synced is None or synced
-            routing = self._new_routing(ids, *sizes, synced, expands)
-            call = routing.dispatch
+            verb = _SYNCED if synced else _UNSYNCED
+            call = Dispatch(channel.endpoint, verb, x, topk_idx, topk_weights, experts, max_tokens, alignment, expands)
+            routing = call.routing
+            sms = sms or self.get_theoretical_num_sms(routing.experts, routing.topk)
         else:
-            routing = cached
+            routing = channel.endpoint.checked_routing(getattr(handle, "_routing", None))
+            call = Dispatch(routing, x, topk_idx, topk_weights, expands)
             _check_cached(routing, *sizes, synced)
-            call = routing.dispatch.along_routes(Verb.cached_dispatch, bool(expands))
-        call.zero_padding = bool(zeroes_padding)
-        statistics = _checks.statistics(statistics, self._device, routing.local_experts)
-        sms = sms or (handle.num_sms if handle else self.get_theoretical_num_sms(routing.experts, routing.topk))
-
-        def rest(work: Work) -> tuple[Any, ...]:
-            got = _transfer.deliver(
-                channel, call, work, routing, cargo, with_ids=not expands, column_major=column_major
-            )
-            made = handle if ids is None else EPHandle(routing, bool(expands), sms, ids)
-            return got.rows(), got.ids, got.weights, made
+            sms = sms or handle.num_sms
+        if zeroes_padding:
+            require(expands, "only the expanded layout has padding to zero. Pass do_expand=True.")
+            call.zero_padding = True
+        if statistics is not None:
+            _checks.statistics(statistics, self._device, routing.local_experts)
 
         with self._work(sms, qps, previous, before_epilogue, asynchronous, on_comm_stream, defers) as work:
-            if ids is not None:
-                call.statistics, call.rank_groups = statistics, self.num_scaleup_ranks
+            if handle is None:
+                call.rank_groups = self.num_scaleup_ranks
+                if statistics is not None:
+                    call.statistics = statistics
+                    work.tensors.append(statistics)
                 if copies_ids and channel.rail is None:
-                    call.keeps_ids = True
-                elif copies_ids:  # The kernels see only the ids that have crossed.
-                    ids = ids.clone()
-                work.tensors += statistics, ids
-            _transfer.load(channel, call, work, routing, cargo)
-            results = None if defers and synced else rest(work)
-        if results is None:  # The rows need not wait for what the caller queues meanwhile.
+                    call.keeps_ids, topk_idx = True, None
+                elif copies_ids and topk_idx is not None:  # The kernels see only the ids that have crossed.
+                    topk_idx = topk_idx.clone()
+                    work.tensors.append(topk_idx)
+                handle = EPHandle(routing, bool(expands), sms, topk_idx)
+            _transfer.load(channel, call, work)
+            got = None if defers and synced else _transfer.deliver(channel, call, work, not expands, column_major)
+        if got is None:  # The rows need not wait for what the caller queues meanwhile.
+            rest = functools.partial(_deliver_late, channel, call, handle, column_major)
             return self._defer(work, sms, work.event.event, rest)
-        return _returned(results, work.event, defers)
+        return _after_wait(work.event, *got, handle) if defers else (*got, handle, work.event)
 
     def _combine(
         self,
@@ -271,23 +232,19 @@ class Dispatcher(Base):
     ) -> Any:
         """With `defers` it returns only the event."""
         channel = self._idle()
-        routing = Routing.checked(channel, getattr(handle, "_routing", None))
+        routing = channel.endpoint.checked_routing(getattr(handle, "_routing", None))
         per_choice = handle.do_expand and not self.allow_multiple_reduction
-        require(not per_choice or topk_weights is None, "expanded topk_weights need allow_multiple_reduction=True.")
-        call = routing.dispatch.along_routes(Verb.combine, handle.do_expand)
-        shape = call.shape
-        shape.per_choice, shape.separate = per_choice, not (self.allow_hybrid_mode and self.allow_multiple_reduction)
+        if per_choice and topk_weights is not None:
+            raise AssertionError("expanded topk_weights need allow_multiple_reduction=True.")
+        separate = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
+        call = Combine(routing, x, topk_weights, bias, handle.do_expand, per_choice, separate)
         sms = sms or handle.num_sms
         with self._work(sms, qps, previous, before_epilogue, asynchronous, on_comm_stream, defers) as work:
-            out, weights, finish = _transfer.combine(channel, call, work, routing, x, topk_weights, bias, defers)
+            out, weights, finish = _transfer.combine(channel, call, work, defers and bias is not None)
         if finish is None:
-            return _returned((out, weights), work.event, defers)
-
-        def rest(work: Work) -> tuple[Any, ...]:
-            finish(work)
-            return out, weights
-
-        return self._defer(work, sms, None, rest)  # What the caller queues meanwhile may write the biases.
+            return _after_wait(work.event, out, weights) if defers else (out, weights, work.event)
+        # What the caller queues meanwhile may write the biases.
+        return self._defer(work, sms, None, functools.partial(_finish_late, finish, out, weights))
 
     def _defer(self, first: Work, sms: int, previous: Previous, rest: Rest) -> EventOverlap:
         side, tensors = self._side, first.tensors
@@ -309,7 +266,8 @@ class Dispatcher(Base):
     def _idle(self) -> Channel:
         """The channel of dispatch and combine, with no call half done."""
         channel = self._live()[0]
-        self._complete()
+        if self._epilogue is not None:
+            self._complete()
         return channel
 
     def _agree(self, subject: str, values: tuple[object, ...]) -> Members:
@@ -333,23 +291,6 @@ class Dispatcher(Base):
     def _default_sms(self) -> int:
         return min(self._sms, _OVERLAPPING_SMS) if self.prefer_overlap_with_compute else self._sms
 
-    def _new_routing(
-        self,
-        ids: Tensor | None,
-        experts: int | None,
-        max_tokens: int | None,
-        alignment: int | None,
-        synced: bool,
-        expanded: bool,
-    ) -> Routing:
-        max_tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        if experts is None or ids is None:
-            raise AssertionError("a dispatch needs num_experts, or a handle.")
-        require(max_tokens > 0, "num_max_tokens_per_rank must be positive. Give it to the buffer or to the call.")
-        verb, max_rows = (Verb.synced_dispatch, 0) if synced else (Verb.dispatch, self.num_ranks * max_tokens)
-        alignment = 1 if alignment is None else alignment
-        return Routing(self._channels[0], verb, ids, experts, max_tokens, max_rows, alignment, expanded)
-
     def _check_qps(self, qps: int) -> None:
         if qps > self.num_allocated_qps:
             raise AssertionError(f"num_qps is {qps}, and {self.num_allocated_qps} are allocated.")
@@ -364,9 +305,12 @@ class Dispatcher(Base):
         on_comm_stream: bool,
         defers: bool,
     ) -> Work:
-        self._check_qps(qps)
-        require(previous is None or on_comm_stream, "previous_event needs allocate_on_comm_stream=True.")
-        require(asynchronous or not defers, "defer_epilogue needs async_with_compute_stream=True.")
+        if qps:
+            self._check_qps(qps)
+        if previous is not None and not on_comm_stream:
+            raise AssertionError("previous_event needs allocate_on_comm_stream=True.")
+        if defers and not asynchronous:
+            raise AssertionError("defer_epilogue needs async_with_compute_stream=True.")
         return Work(self._side, sms, previous, asynchronous, epilogue)
 
     def _synchronise(self, wanted: bool) -> None:
@@ -388,8 +332,17 @@ def _check_cached(
             raise AssertionError(f"{name} is {given}, and the handle's is {kept}. Leave it out.")
 
 
-def _returned(results: tuple[Any, ...], event: EventOverlap, defers: bool) -> Any:
-    if not defers:
-        return *results, event
+def _deliver_late(
+    channel: Channel, call: Dispatch, handle: EPHandle, column_major: bool, work: Work
+) -> tuple[Any, ...]:
+    return *_transfer.deliver(channel, call, work, not handle.do_expand, column_major), handle
+
+
+def _finish_late(finish: Callable[[Work], None], out: Tensor, weights: Tensor | None, work: Work) -> tuple[Any, ...]:
+    finish(work)
+    return out, weights
+
+
+def _after_wait(event: EventOverlap, *results: object) -> EventOverlap:
     event.register_hook_after_wait(lambda: results)
     return event

@@ -14,7 +14,6 @@ from pagewell.ep._checks import as_bytes, require, up
 from pagewell.ep._dispatcher import PAGE, Dispatcher
 from pagewell.ep._rail import Rail
 from pagewell.ep._streams import Work
-from pagewell.ep._transfer import new_scales
 
 _DTYPES = torch.bfloat16, torch.float8_e4m3fn
 _MOST_ENTRIES = 2**31 - 1  # Of all ranks.
@@ -122,7 +121,7 @@ class Engrams(Dispatcher):
             rows, scales = indices.new_empty(tokens, each * tables.hidden, dtype=tables.dtype), None
             lookup = tables.lookup(indices, rows)
             if (table := tables.scales) is not None:
-                scales = new_scales(table, tokens, each * table.shape[1], use_tma_aligned_col_major_sf)
+                scales = native.new_scales(table, tokens, each * table.shape[1], use_tma_aligned_col_major_sf)
                 lookup.set_scales(table.data_ptr(), table.shape[1], each, scales.data_ptr(), *scales.stride())
             work.tensors += indices, rows, table, scales
             if buffer.rail is not None:

@@ -8,10 +8,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from pagewell._core.ep import Routing
 from pagewell.ep._channel import Channel
 from pagewell.ep._checks import PAIRS
 from pagewell.ep._group import Members
-from pagewell.ep._routing import Routing
+from pagewell.ep._routing import metadata, sent_so_far, table
 
 Handle = tuple[Tensor, ...]
 
@@ -20,10 +21,10 @@ _ROUTING = "_pagewell_routing"
 
 def make(members: Members, routing: Routing, in_rank: Tensor) -> Handle:
     """Call it on the dispatch's stream, after the dispatch. `in_rank` says which tokens go to each rank."""
-    sources = routing.table(routing.dispatch.metadata, routing.rows, routing.topk + 2)
+    sources = metadata(routing)
     if members.nodes == 1:
         sent, places = _queued(in_rank)
-        handle = (routing.sent_so_far(), sent, torch.zeros_like(sent), _dense(sources[:, 0]), in_rank, places)
+        handle = (sent_so_far(routing, members), sent, torch.zeros_like(sent), _dense(sources[:, 0]), in_rank, places)
     else:
         handle = _across_nodes(members, routing, in_rank, sources)  # type: ignore[assignment]
     # An entry carries the routing, so that a list or another tuple of the same entries serves as well.
@@ -33,7 +34,7 @@ def make(members: Members, routing: Routing, in_rank: Tensor) -> Handle:
 
 def routing_of(channel: Channel, handle: object) -> Routing:
     carrier = handle[1] if isinstance(handle, PAIRS) and len(handle) > 1 else None
-    return Routing.checked(channel, getattr(carrier, _ROUTING, None))
+    return channel.endpoint.checked_routing(getattr(carrier, _ROUTING, None))
 
 
 def chooses(ids: Tensor, experts: int) -> Tensor:
@@ -57,7 +58,7 @@ def _across_nodes(members: Members, routing: Routing, in_rank: Tensor, sources: 
     lanes = torch.unflatten(onward, 0, (members.nodes, crossing.lanes.width))
     from_nodes = lanes.any(2).sum(1, dtype=torch.int32)
     peer_places = [_queued(lane[:count])[1] for lane, count in zip(lanes, crossing.lanes.received, strict=True)]
-    ends = routing.table(routing.dispatch.rank_sums, members.size)
+    ends = table(routing, routing.dispatch.rank_sums, members.size)
     return (
         in_rank,
         to_nodes,

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from pagewell._core import ep as native
-from pagewell._core.ep import Verb
+from pagewell._core.ep import Combine, Dispatch, Routing, Verb
 from pagewell.ep import _checks, _transfer
 from pagewell.ep._base import Base
 from pagewell.ep._channel import Channel
-from pagewell.ep._checks import BF16, FLOAT32, require, up
+from pagewell.ep._checks import require, up
 from pagewell.ep._missing import FORKED_COMBINE, FORKED_DISPATCH, Missing, refuse_forked
-from pagewell.ep._routing import Routing
 from pagewell.ep._streams import Work
-from pagewell.ep._transfer import Cargo, Homeward, Rows
+from pagewell.ep._transfer import Homeward, Rows
 from pagewell.ep.utils.event import EventOverlap
 
 Hook = Callable[[], None]
@@ -95,31 +94,21 @@ class LowLatency(Base):
         channel, most = self._low_latency(), num_max_dispatch_tokens_per_rank
         require(not (use_fp8 and use_ue8m0) or round_scale, "use_ue8m0 needs round_scale=True.")
         require(0 < most * num_experts <= 2**30, "the most tokens a rank, times num_experts, must be from 1 to 2^30.")
-        x = _checks.rows("x", x, self._device, BF16, (None, None))
-        tokens, hidden = x.shape
-        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (tokens, None))
-        rows = self.group_size * most
-        routing = Routing(channel, Verb.low_latency_dispatch, ids, num_experts, most, rows, expanded=True)
-        call, local = routing.dispatch, routing.local_experts
-        call.statistics = statistics = _checks.statistics(cumulative_local_expert_recv_stats, self._device, local)
+        call = Dispatch(channel.endpoint, Verb.low_latency_dispatch, x, topk_idx, None, num_experts, most, 1, True)
+        routing, statistics = call.routing, cumulative_local_expert_recv_stats
+        if statistics is not None:
+            call.statistics = _checks.statistics(statistics, self._device, routing.local_experts)
 
         with self._work(call, dispatch_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
-            cargo = self._quantise(work, routing, x, round_scale, use_ue8m0) if use_fp8 else Cargo(x)
-            cargo.ids = ids
-            _transfer.load(channel, call, work, routing, cargo)
-            got = Cargo(cargo.x.new_empty(local, rows, hidden))
-            if cargo.scales is not None:
-                count = cargo.scales.shape[1]
-                got.scales = cargo.scales.new_empty_strided((local, rows, count), (rows * count, 1, rows))
-            call.out, call.out_scales, call.scale_block = got.x, got.scales, rows
-            call.expert_counts = counts = torch.empty(local, dtype=torch.int32, device=self._device)
-            call.sources = sources = counts.new_empty(local, rows)
-            call.ranges = ranges = torch.empty(local, self.group_size, dtype=torch.int64, device=self._device)
-            work.tensors += statistics, counts, sources, ranges, got.x, got.scales
+            work.tensors.append(statistics)
+            if use_fp8:
+                call.quantise(channel.exchange, work, bool(round_scale), bool(use_ue8m0))
+            _transfer.load(channel, call, work)
+            rows, counts, sources, ranges = call.make_low_latency_outputs(work)
             hook = self._send(call, work, return_recv_hook)
-        handle = Handle((sources, ranges, most, hidden, num_experts))
+        handle = Handle((sources, ranges, most, x.shape[1], num_experts))
         handle.routing = routing
-        return got.rows(), counts, handle, work.event, hook
+        return rows, counts, handle, work.event, hook
 
     def low_latency_combine(
         self,
@@ -138,20 +127,16 @@ class LowLatency(Base):
         """Returns each token's weighted sum, the event and the hook."""
         refuse_forked("low_latency_combine", forked, FORKED_COMBINE)
         channel = self._low_latency()
-        routing = Routing.checked(channel, getattr(handle, "routing", None))
+        routing = channel.endpoint.checked_routing(getattr(handle, "routing", None))
         if zero_copy:
             x = self.get_next_low_latency_combine_buffer(handle)
-        x = _checks.rows("x", x, self._device, BF16, (routing.local_experts, routing.rows, None))
-        ids = _checks.tensor("topk_idx", topk_idx, self._device, _checks.ID_DTYPES, (routing.tokens, routing.topk))
-        factors = _checks.tensor("topk_weights", topk_weights, self._device, FLOAT32, ids.shape)
-        out = _checks.optional("out", out, self._device, BF16, (routing.tokens, x.shape[2]))
-        require(out is None or out.data_ptr() % 16 == 0, "out must start on a multiple of 16 bytes.")
-        call = routing.dispatch.along_routes(Verb.logfmt_combine if use_logfmt else Verb.low_latency_combine, True)
-        call.shape.per_choice = call.shape.separate = True
+        verb = Verb.logfmt_combine if use_logfmt else Verb.low_latency_combine
+        call = Combine(routing, verb, x, topk_idx, topk_weights, out)
 
         with self._work(call, combine_wait_recv_cost_stats, async_finish, return_recv_hook) as work:
-            out = x.new_empty(routing.tokens, x.shape[2]) if out is None else out
-            homeward = _transfer.load_returns(channel, call, work, routing, x, out, ids=ids, factors=factors)
+            channel.ready()
+            out, rail = call.load(work)[0], channel.rail
+            homeward = None if rail is None else Homeward(channel, rail, call, work, out, None, topk_idx)
             hook = self._send(call, work, return_recv_hook, homeward)
         return out, work.event, hook
 
@@ -197,24 +182,14 @@ class LowLatency(Base):
 
     def _work(self, call: native.Call, waited: Tensor | None, asynchronous: bool, hooked: bool) -> Work:
         require(not (asynchronous and hooked), "return_recv_hook and async_finish exclude each other.")
-        call.waited = _checks.optional("the wait statistics", waited, self._device, (torch.int64,), (self.group_size,))
+        if waited is not None:
+            call.waited = _checks.tensor(
+                "the wait statistics", waited, self._device, (torch.int64,), (self.group_size,)
+            )
         self._complete()
         work = Work(self._side, 0, asynchronous=asynchronous, lean=True)
         work.tensors.append(waited)
         return work
-
-    def _quantise(self, work: Work, routing: Routing, x: Tensor, rounded: bool, packed: bool) -> Cargo:
-        tokens, hidden = x.shape
-        count = -(-hidden // (native.SCALE_CHANNELS * (4 if packed else 1)))
-        call = routing.dispatch.along_routes(Verb.low_latency_dispatch, True)
-        call.shape.row_bytes, call.shape.scales = hidden, count
-        call.round_scales, call.pack_scales = bool(rounded), bool(packed)
-        work.tensors.append(x)
-        call.x = work.aligned(x)
-        call.out = data = x.new_empty(tokens, hidden, dtype=torch.float8_e4m3fn)
-        call.out_scales = scales = x.new_empty(tokens, count, dtype=torch.int32 if packed else torch.float32)
-        self._channels[-1].exchange.quantise(call, work.queue)
-        return Cargo(data, scales)
 
     def _send(self, call: native.Call, work: Work, hooked: bool, homeward: Homeward | None = None) -> Hook | None:
         channel = self._channels[-1]

@@ -77,13 +77,6 @@ class Work:
             0 if last is None or last._event is None else last._event.cuda_event,
         )
 
-    def aligned(self, tensor: Tensor) -> Tensor:
-        """The kernels load 16 bytes at a time, and a view may start anywhere."""
-        if tensor.data_ptr() % 16:
-            tensor = tensor.detach().clone()
-            self.tensors.append(tensor)
-        return tensor
-
     def __enter__(self) -> Work:
         stream = self._stream
         if stream is None:

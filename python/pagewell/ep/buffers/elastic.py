@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagewell.ep._dispatcher import EPHandle
 from pagewell.ep._engram import Engrams
 from pagewell.ep._gather import Gathers
+from pagewell.ep._handle import EPHandle
 from pagewell.ep._pipeline import Pipelines
 from pagewell.ep._streams import Previous
 from pagewell.ep._transfer import Rows

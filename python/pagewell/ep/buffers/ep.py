@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagewell.ep._dispatcher import Dispatcher, EPHandle
+from pagewell.ep._dispatcher import Dispatcher
+from pagewell.ep._handle import EPHandle
 from pagewell.ep._missing import Missing, refusal
 from pagewell.ep._streams import Previous
 from pagewell.ep._transfer import Rows

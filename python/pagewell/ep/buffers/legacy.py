@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagewell._core import ep as native
-from pagewell._core.ep import Verb
+from pagewell._core.ep import Combine, Dispatch, Verb
 from pagewell.ep import _checks, _environment, _legacy_handle, _transfer
 from pagewell.ep._channel import Channel
 from pagewell.ep._checks import require, up
@@ -16,9 +16,8 @@ from pagewell.ep._config import Config
 from pagewell.ep._group import Members, device_for
 from pagewell.ep._legacy_handle import Handle, chooses, grouped
 from pagewell.ep._low_latency import LowLatency
-from pagewell.ep._routing import Routing
 from pagewell.ep._streams import Previous, Side, Work, handle_of
-from pagewell.ep._transfer import Cargo, Rows
+from pagewell.ep._transfer import Rows
 from pagewell.ep.utils.event import EventHandle, EventOverlap
 
 _TIMEOUTS = 100, 300  # Seconds, for a peer and for the device.
@@ -152,33 +151,29 @@ class Buffer(LowLatency):
         require(num_worst_tokens >= 0 and expert_alignment > 0, "num_worst_tokens or expert_alignment is too small.")
         with self._normal_work(config, previous_event, async_finish, allocate_on_comm_stream) as work:
             if handle is not None:
-                routing = _legacy_handle.routing_of(channel, handle)
-                cargo = Cargo.checked(self._device, x, topk_idx, None, routing)
-                call = routing.dispatch.along_routes(Verb.cached_dispatch, False)
-                _transfer.load(channel, call, work, routing, cargo)
-                got = _transfer.deliver(channel, call, work, routing, cargo, with_ids=False)
-                return got.rows(), None, None, None, None, work.event
+                call = Dispatch(_legacy_handle.routing_of(channel, handle), x, topk_idx, None, False)
+                _transfer.load(channel, call, work)
+                return _transfer.deliver(channel, call, work, with_ids=False)[0], None, None, None, None, work.event
 
             per_expert = _checks.tensor("num_tokens_per_expert", num_tokens_per_expert, self._device, (), (None,))
             require(topk_idx is not None or not num_worst_tokens, "num_worst_tokens needs topk_idx and topk_weights.")
             work.tensors += [per_expert, is_token_in_rank]
             ids = self._ranks_as_ids(is_token_in_rank) if topk_idx is None else topk_idx
             experts = self.group_size if topk_idx is None else per_expert.shape[0]
-            cargo = Cargo.checked(self._device, x, ids, topk_weights, None)
             verb = Verb.dispatch if num_worst_tokens else Verb.synced_dispatch
-            routing = Routing(channel, verb, ids, experts, num_worst_tokens, num_worst_tokens)
+            call = Dispatch(channel.endpoint, verb, x, ids, topk_weights, experts, num_worst_tokens, 1, False)
+            routing, with_ids = call.routing, topk_idx is not None
             shape = routing.tokens, self.group_size
             in_rank = _checks.optional("is_token_in_rank", is_token_in_rank, self._device, (torch.bool,), shape)
-            call, with_ids = routing.dispatch, topk_idx is not None
             call.rank_groups = self.group_size  # Asks for the tables that describe the rows' sources.
-            _transfer.load(channel, call, work, routing, cargo)
-            got = _transfer.deliver(channel, call, work, routing, cargo, with_ids=with_ids)
+            _transfer.load(channel, call, work)
+            got = _transfer.deliver(channel, call, work, with_ids)
             in_rank = grouped(chooses(ids, experts), self.group_size) if in_rank is None else in_rank
             handle = _legacy_handle.make(self._members, routing, in_rank)
             work.tensors += handle
             counts = routing.counts if with_ids else self._expert_counts(per_expert)
         counts = counts if expert_alignment == 1 else [up(count, expert_alignment) for count in counts]
-        return got.rows(), got.ids, got.weights, counts, handle, work.event
+        return *got, counts, handle, work.event
 
     def combine(
         self,
@@ -192,10 +187,10 @@ class Buffer(LowLatency):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Returns each token's sum, the sum of its weights, and the event. The weights multiply nothing."""
-        routing = _legacy_handle.routing_of(self._normal(), handle)
-        call = routing.dispatch.along_routes(Verb.combine, False)
+        channel = self._normal()
+        call = Combine(_legacy_handle.routing_of(channel, handle), x, topk_weights, bias, False, False, False)
         with self._normal_work(config, previous_event, async_finish, allocate_on_comm_stream) as work:
-            out, weights, _ = _transfer.combine(self._normal(), call, work, routing, x, topk_weights, bias)
+            out, weights, _ = _transfer.combine(channel, call, work)
         return out, weights, work.event
 
     def _normal(self) -> Channel:

@@ -31,11 +31,12 @@ class EventHandle:
 class EventOverlap:
     """An event or None, and tensors to keep alive. Leaving a `with` block on it waits for the event."""
 
+    _hook: Callable[[], object] | None = None
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[torch.Tensor] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._hook: Callable[[], object] | None = None
-        self._release_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> Any:
         """Returns what the hook does, which for a call with `defer_epilogue` is that call's results."""
