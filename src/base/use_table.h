@@ -23,7 +23,8 @@ class UseTable {
   struct Use {
     Time last = 0;
     Time previous = 0;
-    Time period = 0;  // The longest gap between its last 8 to 16 uses.
+    Time period = 0;        // The longest gap between its last 8 to 16 uses.
+    bool at_start = false;  // A kernel that is launched in parts names the block's start only in the first.
   };
 
   /// Both are powers of two.
@@ -33,6 +34,9 @@ class UseTable {
   [[nodiscard]] Time now() const { return now_; }
   /// Comes before each call's notes.
   void begin_call() { now_ = now_ + 1; }
+  /// The latest call is of a kernel that works on tiles in shared memory, as matrix products and attention do.
+  void note_tiled() { last_tiled_ = now(); }
+  [[nodiscard]] bool is_tiled(Time call) const { return last_tiled_ == call; }
 
   /// Returns whether the address is watched.
   bool note(Address address) {
@@ -54,7 +58,8 @@ class UseTable {
         const Time gap = entry.gap;
         use = {.last = last,
                .previous = gap == 0 || gap > last ? 0 : last - gap,
-               .period = std::max<std::uint32_t>(entry.longest, entry.longest_before)};
+               .period = std::max<std::uint32_t>(entry.longest, entry.longest_before),
+               .at_start = stretch == raw(block.start) >> shift_};
       }
     }
     return use;
@@ -123,6 +128,7 @@ class UseTable {
   }
 
   Relaxed<Time> now_;
+  Relaxed<Time> last_tiled_;
   unsigned shift_;
   std::vector<Entry> entries_;
 };

@@ -88,17 +88,21 @@ CUresult on_StreamEndCapture(Call call, CUstream stream);
 
 // kernels.cpp, but for the launches, which are part of their entry points
 [[gnu::always_inline]] inline CUresult on_LaunchKernel(Call call, CUfunction kernel, unsigned, unsigned, unsigned,
-                                                       unsigned, unsigned, unsigned, unsigned, CUstream stream,
-                                                       void** parameters, void** extra = nullptr) {
+                                                       unsigned, unsigned, unsigned, unsigned shared_bytes,
+                                                       CUstream stream, void** parameters, void** extra = nullptr) {
   if (traffic.counts_kernels.load(std::memory_order_relaxed)) [[unlikely]] {
     ++traffic.kernels;
   }
-  return queue_work(call, stream, [&](Named& named) { name_parameters(named, kernel, parameters, extra); });
+  return queue_work(call, stream, [&](Named& named) {
+    named.add_shared_memory(Bytes{shared_bytes});
+    name_parameters(named, kernel, parameters, extra);
+  });
 }
 #define on_LaunchCooperativeKernel on_LaunchKernel
 [[gnu::always_inline]] inline CUresult on_LaunchKernelEx(Call call, const CUlaunchConfig* config, CUfunction kernel,
                                                          void** parameters, void** extra) {
-  return config != nullptr ? on_LaunchKernel(call, kernel, 0, 0, 0, 0, 0, 0, 0, config->hStream, parameters, extra)
+  return config != nullptr ? on_LaunchKernel(call, kernel, 0, 0, 0, 0, 0, 0, config->sharedMemBytes, config->hStream,
+                                             parameters, extra)
                            : call();
 }
 CUresult on_ModuleUnload(Call call);

@@ -15,7 +15,7 @@
 namespace pagewell::gate {
 
 /// Rises with every change to this file. Libraries that disagree leave each other alone.
-inline constexpr int interface_version = 3;
+inline constexpr int interface_version = 4;
 
 /// The driver's. Zero is the default stream.
 enum class StreamHandle : std::uintptr_t {};

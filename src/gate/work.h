@@ -36,6 +36,11 @@ class Named {
     }
   }
 
+  /// For a kernel's dynamic shared memory. Reductions take less.
+  void add_shared_memory(Bytes size) {
+    if (uses_ != nullptr && size >= 32_KiB) uses_->note_tiled();
+  }
+
   /// Quicker than adding each, where few are paused.
   void add_sorted(std::span<const Address> words);
 

@@ -1,5 +1,6 @@
 #include "move/relocator.h"
 
+#include <array>
 #include <thread>
 
 #include "base/finally.h"
@@ -11,7 +12,8 @@ using namespace std::chrono_literals;
 
 /// Pages whose copies run together. Up to four batches are under way: two in each direction.
 constexpr std::size_t batch = 8;
-constexpr std::size_t scratch_pages = batch * 4;
+constexpr std::size_t batches = 4;
+constexpr std::size_t longest_run = 64;  // Of pages that are remapped together.
 
 /// The device has finished all its work, so there is nothing to wait for.
 Need without_waiting() { return {.effort = Effort::thrifty, .caller = {}}; }
@@ -68,15 +70,15 @@ Counters Relocator::carry_out(const Moves& moves, UseTable::Time now) {
     return moved_;
   }
 
-  Range scratch{.start = {}, .size = capabilities_.largest_page() * scratch_pages};
-  free_scratch_.resize(scratch_pages);
+  Range scratch{.start = {}, .size = capabilities_.largest_page() * batch * batches};
+  free_scratch_.resize(batches);
   const auto prepare = [&] {
     driver_->copier().finish();  // It makes its queues now, while that may still fail.
     scratch.start = driver_->reserve(scratch.size);
   };
   if (!attempt([&]() PAGEWELL_IN_TURN { ask(prepare); })) return {};
-  for (std::size_t index = 0; index < scratch_pages; ++index) {
-    free_scratch_[index] = scratch.start + capabilities_.largest_page() * index;
+  for (std::size_t index = 0; index < batches; ++index) {
+    free_scratch_[index] = scratch.start + capabilities_.largest_page() * batch * index;
   }
   std::deque<PageUse> returning;
   for (const PageUse& one : moves.splits) {
@@ -229,6 +231,7 @@ void Relocator::map_pieces(const std::list<Page>& pieces, std::size_t site) {
 std::deque<PageUse> Relocator::evict_to_copies(std::span<const PageUse> out) {
   const std::vector<Page*> copies = copies_->take(out);
   std::deque<PageUse> rest;
+  Transfers unchanged;
   for (std::size_t index = 0; index < out.size(); ++index) {
     const PageUse& one = out[index];
     if (copies[index] == nullptr) {
@@ -236,16 +239,20 @@ std::deque<PageUse> Relocator::evict_to_copies(std::span<const PageUse> out) {
       continue;
     }
     attempt([&]() PAGEWELL_IN_TURN { drop_needless_mappings(one); });
-    remap({.page = one.page, .spare = copies[index], .home = {}});
-    idle_->put(*copies[index]);
-    note_evicted(one);
+    unchanged.push_back({.page = one.page, .spare = copies[index], .use = one.use, .home = range_of(one.page->home)});
+  }
+  remap(unchanged);
+  for (const Transfer& transfer : unchanged) {
+    idle_->put(*transfer.spare);
+    note_evicted(transfer);
   }
   return rest;
 }
 
-void Relocator::note_evicted(const PageUse& one) {
-  one.page->exile = {.evicted_at = now_ + 1, .used_before = one.use.last, .period = one.use.period, .used_last = now_};
-  moved_.moved_out += one.page->size;
+void Relocator::note_evicted(const Transfer& transfer) {
+  const UseTable::Use& use = transfer.use;
+  transfer.page->exile = {.evicted_at = now_ + 1, .used_before = use.last, .period = use.period, .used_last = now_};
+  moved_.moved_out += transfer.page->size;
 }
 
 /// No copy is under way, and nothing else can reach the scratch addresses.
@@ -261,16 +268,17 @@ void Relocator::swap_tiers(std::deque<PageUse> out, std::deque<PageUse> in) {
   Transfers leaving;
   Transfers arriving;
   while (!out.empty() || !in.empty() || !leaving.empty() || !arriving.empty()) {
-    Transfers next = begin_evictions(out);
+    Transfers next = begin_transfers(out, false);
+    remap(next);  // Their addresses lead to host pages from now on, which `queue_copies` fills.
+    for (const Transfer& transfer : next) note_evicted(transfer);
     finish_copies(leaving, arriving);
     if (out.empty() && next.empty()) note_contents(arriving);  // Or evictions would overwrite their host pages.
-    for (const Transfer& transfer : std::exchange(leaving, std::move(next))) end_transfer(transfer);
-    queue_copies(leaving, {});
-    const Transfers arrived = std::exchange(arriving, begin_returns(in, !out.empty() || !leaving.empty()));
-    queue_copies({}, arriving);
+    end_transfers(std::exchange(leaving, std::move(next)));
+    const Transfers arrived = std::exchange(arriving, begin_transfers(in, !out.empty() || !leaving.empty()));
+    queue_copies(leaving, arriving);
+    remap(arrived);
+    end_transfers(arrived);
     for (const Transfer& transfer : arrived) {
-      remap(transfer);
-      end_transfer(transfer);
       transfer.page->copy = transfer.spare->holds = transfer.contents;
       transfer.page->returned_at = transfer.page->copied_at = now_ + 1;
       moved_.moved_in += transfer.page->size;
@@ -278,49 +286,49 @@ void Relocator::swap_tiers(std::deque<PageUse> out, std::deque<PageUse> in) {
   }
 }
 
-/// Takes a spare page of the other tier, and maps the device's page of the two at scratch addresses.
-Relocator::Transfer Relocator::begin_transfer(const PageUse& one) {
-  Page& page = *one.page;
-  drop_needless_mappings(one);
-  std::vector<Page*> spare;
-  try {
-    picker_->pick(without_waiting(), one.on_host() ? Tier::device : Tier::host, page.size, 1, spare);
-    table_->unmap(std::vector{spare.front()->sites});
-    const Transfer transfer{
-        .page = &page, .spare = spare.front(), .home = range_of(page.home), .scratch = free_scratch_.back()};
-    const PageHandle on_device = one.on_host() ? transfer.spare->handle : page.handle;
-    ask([&] { driver_->map(transfer.scratch, page.size, {&on_device, 1}); });
-    free_scratch_.pop_back();
-    return transfer;
-  } catch (const Error&) {
-    table_->give_up(spare);
-    throw;
-  }
-}
-
-/// Their addresses lead to host pages from now on, which `queue_copies` fills.
-Relocator::Transfers Relocator::begin_evictions(std::deque<PageUse>& out) {
+/// Takes a spare page of the other tier for each of the next few, and maps the device's pages at scratch addresses.
+/// After a refusal the rest stay where they are.
+Relocator::Transfers Relocator::begin_transfers(std::deque<PageUse>& pages, bool more_room_comes) {
   Transfers begun;
+  std::vector<Page*> spares;
+  std::vector<PageHandle> on_device;
   begun.reserve(batch);
-  for (; !out.empty() && begun.size() < batch; out.pop_front()) {
-    if (!attempt([&]() PAGEWELL_IN_TURN { begun.push_back(begin_transfer(out.front())); })) {
-      out.clear();
+  on_device.reserve(batch);
+  for (; !pages.empty() && begun.size() < batch; pages.pop_front()) {
+    const PageUse& one = pages.front();
+    const Bytes size = one.page->size;
+    if (!begun.empty() && size != begun.front().home.size) break;
+    const bool has_spare = attempt([&]() PAGEWELL_IN_TURN {
+      drop_needless_mappings(one);
+      picker_->pick(without_waiting(), one.on_host() ? Tier::device : Tier::host, size, 1, spares);
+    });
+    if (!has_spare) {
+      table_->give_up(std::span{spares}.subspan(begun.size()));
+      spares.resize(begun.size());
+      if (!more_room_comes) pages.clear();
       break;
     }
-    remap(begun.back());
-    note_evicted(out.front());
+    begun.push_back({.page = one.page,
+                     .spare = spares.back(),
+                     .use = one.use,
+                     .home = range_of(one.page->home),
+                     .scratch = free_scratch_.back() + size * begun.size()});
+    on_device.push_back(one.on_host() ? spares.back()->handle : one.page->handle);
   }
-  return begun;
-}
+  if (begun.empty()) return {};
 
-Relocator::Transfers Relocator::begin_returns(std::deque<PageUse>& in, bool more_room_comes) {
-  Transfers begun;
-  begun.reserve(batch);
-  for (; !in.empty() && begun.size() < batch; in.pop_front()) {
-    if (attempt([&]() PAGEWELL_IN_TURN { begun.push_back(begin_transfer(in.front())); })) continue;
-    if (!more_room_comes) in.clear();
-    break;
+  const bool mapped = attempt([&]() PAGEWELL_IN_TURN {
+    std::vector<Site> sites;
+    for (const Page* spare : spares) sites.insert(sites.end(), spare->sites.begin(), spare->sites.end());
+    table_->unmap(sites);
+    ask([&] { driver_->map(begun.front().scratch, begun.front().home.size, on_device); });
+  });
+  if (!mapped) {
+    table_->give_up(spares);
+    pages.clear();
+    return {};
   }
+  free_scratch_.pop_back();
   return begun;
 }
 
@@ -344,22 +352,38 @@ void Relocator::finish_copies(const Transfers& leaving, const Transfers& arrivin
   }
 }
 
-/// Gives the page the spare's memory, at all its addresses.
-void Relocator::remap(const Transfer& transfer) {
-  const PageHandle handle = transfer.spare->handle;
-  for (const Site site : transfer.page->sites) {
-    const Range range = range_of(site);
-    insist([&] { driver_->unmap(range); });
-    insist([&] { driver_->map(range.start, range.size, {&handle, 1}); });
-    ++stats_->pages_mapped;
+/// Gives each page its spare's memory, at all its addresses.
+void Relocator::remap(std::span<const Transfer> transfers) {
+  const auto follows = [](const Page& before, const Page& after) {
+    return before.sites.size() == 1 && after.sites.size() == 1 &&
+           after.home == Site{before.home.extent, before.home.view, before.home.slot + 1};
+  };
+  while (!transfers.empty()) {
+    const Page& first = *transfers.front().page;
+    std::array<PageHandle, longest_run> handles{transfers.front().spare->handle};
+    std::size_t count = 1;
+    for (; count < std::min(transfers.size(), handles.size()) &&
+           follows(*transfers[count - 1].page, *transfers[count].page);
+         ++count) {
+      handles.at(count) = transfers[count].spare->handle;
+    }
+    for (const Site site : first.sites) {
+      const Address start = range_of(site).start;
+      insist([&] { driver_->unmap({start, first.size * count}); });
+      insist([&] { driver_->map(start, first.size, std::span{handles}.first(count)); });
+      stats_->pages_mapped += count;
+    }
+    for (const Transfer& transfer : transfers.first(count)) table_->exchange(*transfer.page, *transfer.spare);
+    transfers = transfers.subspan(count);
   }
-  table_->exchange(*transfer.page, *transfer.spare);
 }
 
-void Relocator::end_transfer(const Transfer& transfer) {
-  insist([&] { driver_->unmap({transfer.scratch, transfer.home.size}); });
-  free_scratch_.push_back(transfer.scratch);
-  idle_->put(*transfer.spare);
+void Relocator::end_transfers(const Transfers& transfers) {
+  if (transfers.empty()) return;
+  const Transfer& first = transfers.front();
+  insist([&] { driver_->unmap({first.scratch, first.home.size * transfers.size()}); });
+  free_scratch_.push_back(first.scratch);
+  for (const Transfer& transfer : transfers) idle_->put(*transfer.spare);
 }
 
 /// On the CPU both tiers are the same memory.

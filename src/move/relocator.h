@@ -3,7 +3,7 @@
 //
 // It works while no call can queue work and the device has none. A page keeps its record, and gets the memory of a
 // spare one. The device's page of the two is mapped at scratch addresses for the copy, since a host page takes ten
-// times as long to map.
+// times as long to map. Neighbouring pages are mapped and unmapped together, since each call has a cost of its own.
 #pragma once
 
 #include <deque>
@@ -36,10 +36,12 @@ class Relocator {
   struct Transfer {
     Page* page = nullptr;
     Page* spare = nullptr;
+    UseTable::Use use;
     Range home;
     Address scratch{};
     std::optional<Fingerprint> contents{};  // Of a page that has arrived.
   };
+  /// A batch. Its pages have one size, and lie end to end at their scratch addresses.
   using Transfers = std::vector<Transfer>;
 
   template <class Call>
@@ -55,16 +57,14 @@ class Relocator {
   void map_pieces(const std::list<Page>& pieces, std::size_t site) PAGEWELL_IN_TURN;
 
   std::deque<PageUse> evict_to_copies(std::span<const PageUse> out) PAGEWELL_IN_TURN;
-  void note_evicted(const PageUse& one) PAGEWELL_IN_TURN;
+  void note_evicted(const Transfer& transfer) PAGEWELL_IN_TURN;
   void note_contents(Transfers& arrived) PAGEWELL_IN_TURN;
   void swap_tiers(std::deque<PageUse> out, std::deque<PageUse> in) PAGEWELL_IN_TURN;
-  Transfer begin_transfer(const PageUse& one) PAGEWELL_IN_TURN;
-  Transfers begin_evictions(std::deque<PageUse>& out) PAGEWELL_IN_TURN;
-  Transfers begin_returns(std::deque<PageUse>& in, bool more_room_comes) PAGEWELL_IN_TURN;
+  Transfers begin_transfers(std::deque<PageUse>& pages, bool more_room_comes) PAGEWELL_IN_TURN;
   void queue_copies(const Transfers& leaving, const Transfers& arriving) PAGEWELL_IN_TURN;
   void finish_copies(const Transfers& leaving, const Transfers& arriving) PAGEWELL_IN_TURN;
-  void remap(const Transfer& transfer) PAGEWELL_IN_TURN;
-  void end_transfer(const Transfer& transfer) PAGEWELL_IN_TURN;
+  void remap(std::span<const Transfer> transfers) PAGEWELL_IN_TURN;
+  void end_transfers(const Transfers& transfers) PAGEWELL_IN_TURN;
   void count_as_device(std::span<const PageUse> pages) PAGEWELL_IN_TURN;
   void release_spares() noexcept PAGEWELL_IN_TURN;
 
@@ -81,7 +81,7 @@ class Relocator {
   Stats* stats_;
 
   // Of the call under way.
-  std::vector<Address> free_scratch_;  // Each has room for any page.
+  std::vector<Address> free_scratch_;  // Each has room for a batch.
   UseTable::Time now_ = 0;
   Counters moved_;
   bool all_queued_ = true;

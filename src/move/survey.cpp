@@ -5,6 +5,7 @@ namespace {
 
 /// An operation allocates its outputs and its workspace before it launches anything.
 constexpr std::uint64_t fresh_blocks = 4;
+constexpr std::uint64_t young_blocks = 32;
 
 std::uint64_t pieces_under(const Span& block, Bytes start, Bytes size, Bytes piece) {
   const std::uint64_t first = excess(block.offset, start) / piece;
@@ -27,11 +28,17 @@ Survey::Survey(Lanes& lanes, Bytes small_page, const Scope& scope) {
         // Blocks come in the order of their offsets, so those of one page are together.
         if (pages.empty() || pages.back().page != slot.page) pages.push_back({.page = slot.page, .use = use});
         PageUse& one = pages.back();
-        if (use.last > one.use.last) one.use = use;
-        one.pieces |= pieces_under(*block, extent.page_size() * index, extent.page_size(), small_page);
+        const Bytes start = extent.page_size() * index;
+        if (use.last >= one.use.last) {
+          one.use = use;
+          one.block = range.size;
+          one.share = std::min(block->end(), start + extent.page_size()) - std::max(block->offset, start);
+        }
+        one.pieces |= pieces_under(*block, start, extent.page_size(), small_page);
         one.views |= 1U << block->view;
         one.stays = slot.shared || slot.page->exposed;
         one.fresh = one.fresh || block->serial + fresh_blocks > scope.allocations;
+        one.young = one.young || block->serial + young_blocks > scope.allocations;
         one.wanted = one.wanted || (range.start < scope.wanted.end() && scope.wanted.start < range.end());
         spilled = spilled || one.on_host();
       });

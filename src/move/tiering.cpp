@@ -10,8 +10,12 @@ using Time = Tiering::Time;
 
 /// What was used this few calls ago is probably an input of the operation that is allocating.
 constexpr Time least_age = 4;
+/// Uses that are closer than this belong to one computation.
+constexpr Time least_gap = 8;
 /// Each stop drains the device, so it frees this many large pages more than are needed, where they are cheap.
 constexpr std::uint64_t pages_to_spare = 4;
+/// Data that is used, or left, for this many of its periods is taking turns with other data.
+constexpr Time periods_in_a_turn = 16;
 /// Enough for the link not to wait for stops and for the driver's calls.
 constexpr Bytes most_read_ahead = 1_GiB;
 
@@ -27,7 +31,6 @@ bool can_return(const PageUse& one) { return one.on_host() && !one.page->exposed
 bool is_overdue(const PageUse& one, Time now) { return now - one.use.last > one.use.period + one.use.period / 4; }
 /// A temporary is used a few times in a row and then freed, so it is not worth another page's eviction.
 bool is_revisited(const PageUse& one) {
-  constexpr Time least_gap = 8;
   constexpr unsigned least_uses = 8;
   return one.use.last - one.use.previous >= least_gap || one.page->exile.uses >= least_uses;
 }
@@ -35,18 +38,18 @@ bool is_revisited(const PageUse& one) {
 /// If data that was in steady use, and made way for other data, is used again after a long time, that swap is undone
 /// at once. Waiting for a second use would cost a whole pass over the link.
 Moves for_return_of_a_turn(Tiering::Pages pages, Time since) {
-  constexpr Time periods_away = 16;
   const auto back = std::ranges::find_if(pages, [&](const PageUse& one) {
     const Page::Exile& exile = one.page->exile;
     return can_return(one) && one.use.last > since && exile.uses == 1 && exile.period != 0 &&
-           one.use.last - exile.evicted_at >= exile.period * periods_away;
+           one.use.last - exile.evicted_at >= exile.period * periods_in_a_turn;
   });
   if (back == pages.end()) return {};
   const Time swap = back->page->exile.evicted_at;
   Moves moves{
       .splits = {},
       .out = select(pages, [&](const PageUse& one) { return can_leave(one) && one.page->returned_at == swap; }),
-      .in = select(pages, [&](const PageUse& one) { return can_return(one) && one.page->exile.evicted_at == swap; })};
+      .in = select(pages, [&](const PageUse& one) { return can_return(one) && one.page->exile.evicted_at == swap; }),
+      .undoes_a_swap = true};
   return moves.out.empty() ? Moves{} : moves;
 }
 
@@ -113,6 +116,24 @@ std::vector<PageUse> Tiering::next_to_leave(Pages pages, Bytes size, Time now) c
   return cold;
 }
 
+/// Those that are overdue, the coldest first, and then those that a loop has only just passed.
+std::vector<PageUse> Tiering::needed_last(Pages pages, Bytes size, Time now) const {
+  std::vector<PageUse> later = select(pages, [&](const PageUse& one) {
+    return can_leave(one) && !one.fresh && one.use.last < now && (!one.young || one.use.last + least_gap < now);
+  });
+  sort_by(later, [&](const PageUse& one) {
+    const Time order = is_overdue(one, now) ? one.use.last : ~(one.use.last + one.use.period);
+    return std::pair{one.page->size == small_page_, order};
+  });
+  return first_of(std::move(later), size);
+}
+
+std::vector<PageUse> Tiering::alternating(Pages pages, Time swap, Time now) {
+  return select(pages, [&](const PageUse& one) {
+    return can_leave(one) && one.page->returned_at == swap && now >= swap + one.use.period * periods_in_a_turn;
+  });
+}
+
 Moves Tiering::for_shortage(Pages pages, Shortage shortage, Time now) const {
   Moves moves;
   Bytes gain{};
@@ -165,7 +186,7 @@ void Tiering::learn(Pages pages, Time now) {
     Page::Exile& exile = one.page->exile;
     if (one.use.last <= exile.used_last) continue;
     exile.used_last = one.use.last;
-    if (exile.evicted_at == 0) rent += one.page->size;
+    if (exile.evicted_at == 0 && one.use.at_start) rent += one.page->size;
     if (exile.uses++ != 0 || exile.evicted_at == 0 || exile.used_before == 0) continue;
     const Time gap = one.use.last - exile.used_before;
     const bool too_soon = (one.use.last - exile.evicted_at) * 3 < gap;
@@ -227,6 +248,27 @@ Moves Tiering::for_uses(Pages pages, std::vector<Vacancy> vacancies, Time since,
   for (const PageUse& one : first_of(std::move(spilled), std::min(returned_, most_read_ahead)))
     admit(one, now + 1, false);
   return moves;
+}
+
+Moves Tiering::for_tiles(Pages pages, Bytes room, Time call) const {
+  const std::vector<PageUse> named = select(pages, [&](const PageUse& one) { return one.use.last == call; });
+  const Bytes workspace = small_page_ * 16;  // cuBLAS may name its 32 MiB.
+  Bytes all{};
+  for (const PageUse& one : named) all += one.share;
+  const std::vector<PageUse> inputs = select(named, [&](const PageUse& one) {
+    const Page::Exile& exile = one.page->exile;
+    const bool is_new = exile.evicted_at == 0;
+    if (!can_return(one) || (is_new && exile.uses < 2)) return false;
+    return (is_new && one.young && call - one.use.previous < least_gap) || all > one.block * 5 / 2 + workspace;
+  });
+  if (inputs.empty()) return {};
+
+  Bytes size{};
+  for (const PageUse& one : inputs) size += one.page->size;
+  Moves moves{.splits = {}, .out = needed_last(pages, excess(size, room), call), .in = {}};
+  for (const PageUse& one : moves.out) room += one.page->size;
+  moves.in = for_room(inputs, room).in;
+  return moves.in.empty() ? Moves{} : moves;
 }
 
 Moves Tiering::for_room(Pages pages, Bytes room) {

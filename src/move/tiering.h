@@ -23,6 +23,7 @@ struct Moves {
   std::vector<PageUse> splits;
   std::vector<PageUse> out;
   std::vector<PageUse> in;
+  bool undoes_a_swap = false;
 
   [[nodiscard]] bool any() const { return !splits.empty() || !out.empty() || !in.empty(); }
 };
@@ -53,6 +54,10 @@ class Tiering {
   /// For host pages that were used after `since`. One comes back if some room on the device has gone unused for as
   /// long as it took to be used twice. That may be room under a block which is overdue.
   [[nodiscard]] Moves for_uses(Pages pages, std::vector<Vacancy> vacancies, Time since, Time now) const;
+  /// For the call at that time, whose kernel works on tiles. Such a kernel reads an input once for each row or column
+  /// of tiles, which over the link can take seconds. So an input comes back first if it is a new block that was just
+  /// written, or if the kernel's other blocks are larger. Weights and a lasting cache in decoding are neither.
+  [[nodiscard]] Moves for_tiles(Pages pages, Bytes room, Time call) const;
   /// Brings back what fits: small pages first, since they are used the most for their size, and then the hottest.
   [[nodiscard]] static Moves for_room(Pages pages, Bytes room);
   /// Brings back the `wanted` pages, whatever must leave for them.
@@ -60,6 +65,8 @@ class Tiering {
 
   /// The pages that a shortage of `size` would evict, of those that the program has stopped using.
   [[nodiscard]] std::vector<PageUse> next_to_leave(Pages pages, Bytes size, Time now) const;
+  /// The pages that got their place back at `swap` and have had a lasting turn, and so are likely to leave again.
+  [[nodiscard]] static std::vector<PageUse> alternating(Pages pages, Time swap, Time now);
 
   /// Counts the uses of host pages, and judges their evictions. It comes before `for_uses`.
   void learn(Pages pages, Time now);
@@ -70,6 +77,7 @@ class Tiering {
   [[nodiscard]] std::vector<PageUse> sparse(Pages pages, bool at_least_half) const;
 
   [[nodiscard]] std::vector<PageUse> to_evict(Pages pages, Bytes size, std::optional<Time> age, Time now) const;
+  [[nodiscard]] std::vector<PageUse> needed_last(Pages pages, Bytes size, Time now) const;
 
   void note_rent(Bytes rent, Bytes spilled, Time now);
 

@@ -44,6 +44,12 @@ struct GatedBed : RegionBed {
     return device.on_host(block);
   }
 
+  /// A matrix product. Returns how much of its inputs it found on the host.
+  Bytes multiply(Range left, Range right, Range out) {
+    if (device.name(std::array{left.start, right.start, out.start}, true)) heap->balancer().note_use();
+    return device.on_host(left) + device.on_host(right);
+  }
+
   Bytes pass_over(const std::vector<Range>& blocks) {
     Bytes slow{};
     for (const Range block : blocks) slow += use(block);
@@ -311,6 +317,97 @@ TEST(Eviction, TwoModelsInTurnSoonChangePlacesAtTheFirstUse) {
   }
 }
 
+TEST(HostCopies, ModelsThatTakeTurnsAreCopiedAheadAndThenOnlyRemapped) {
+  GatedBed bed{page * 40, page * 60};
+  const std::array models{bed.make_many(10, page * 3), bed.make_many(10, page * 3)};
+  Balancer::Clock::time_point clock{};
+  for (int turn = 0; turn < 5; ++turn) {
+    const Bytes before = bed.device.copied_out();
+    for (int pass = 0; pass < 24; ++pass) {
+      for (const Range weight : models.at(turn % 2)) bed.multiply(weight, weight, weight);
+    }
+    EXPECT_TRUE(turn < 3 || bed.device.copied_out() == before) << "turn " << turn;
+    bed.machine.synchronize({});
+    for (int round = 0; round < 8; ++round) {
+      const Bytes wanted = bed.heap->balancer().copy_ahead(clock += 1s);
+      EXPECT_EQ(wanted, turn > 1 && round == 0 ? page * 40 : 0_B) << "turn " << turn;
+      while (bed.heap->stock_host_page(wanted)) {
+      }
+    }
+    EXPECT_TRUE(bed.intact());
+  }
+}
+
+/// A loop that fills the device, and then a block that starts on the host.
+struct SpilledBed : GatedBed {
+  SpilledBed() : GatedBed{page * 30, page * 40}, layers{make_many(7, page * 3)}, large{make(page * 9)} {
+    for (int pass = 0; pass < 3; ++pass) {
+      pass_over(layers);
+      use(large);
+    }
+    spilled_block = {heap->allocate({.size = page * 3}), page * 3};
+    EXPECT_EQ(device.on_host(spilled_block), page * 3);
+  }
+
+  std::vector<Range> layers;
+  Range large;
+  Range spilled_block;
+};
+
+TEST(Eviction, AProductGetsBackAnInputThatWasJustWritten) {
+  SpilledBed bed;
+  bed.use(bed.spilled_block);
+  EXPECT_EQ(bed.multiply(bed.spilled_block, bed.layers[6], bed.spilled_block), 0_B);
+  EXPECT_TRUE(bed.intact());
+}
+
+TEST(Eviction, AProductGetsBackAWeightOnlyIfItsOtherBlocksAreLarger) {
+  for (const bool decoding : {true, false}) {
+    SpilledBed bed;
+    bed.use(bed.spilled_block);
+    for (int pass = 0; pass < 2; ++pass) {
+      bed.pass_over(bed.layers);
+      bed.use(bed.large);
+    }
+    for (int later = 0; later < 3; ++later) bed.use(bed.large);
+    const Range other = decoding ? bed.layers[6] : bed.large;
+    EXPECT_EQ(bed.multiply(other, bed.spilled_block, other) == 0_B, !decoding);
+    EXPECT_TRUE(bed.intact());
+  }
+}
+
+TEST(Eviction, AttentionLeavesALastingCacheOnTheHost) {
+  SpilledBed bed;
+  bed.drop(bed.layers[0]);
+  for (int token = 0; token < 40; ++token) bed.drop(bed.make(page * 3));
+  const Range query = bed.make(page * 3);
+  bed.use(bed.spilled_block);
+  EXPECT_EQ(bed.multiply(query, bed.spilled_block, query), page * 3);
+}
+
+TEST(Eviction, ProductsInALoopOverMoreThanFitsMoveLittleMoreThanTheExcess) {
+  GatedBed bed{page * 45, page * 40};
+  const Range state = bed.make(page * 12);
+  const std::vector<Range> layers = bed.make_many(12, page * 3);
+  const auto pass = [&] {
+    for (const Range layer : layers) {
+      bed.multiply(state, layer, state);
+      for (int between = 0; between < 3; ++between) bed.use(state);
+    }
+  };
+  for (int warm = 0; warm < 3; ++warm) pass();
+  const std::uint64_t stops = bed.device.stops();
+  for (int steady = 0; steady < 10; ++steady) pass();
+  EXPECT_LE(bed.device.stops() - stops, 20U);
+  EXPECT_TRUE(bed.intact());
+}
+
+TEST(Eviction, AProductWritesItsOutputWhereItIs) {
+  SpilledBed bed;
+  bed.multiply(bed.large, bed.layers[6], bed.spilled_block);
+  EXPECT_EQ(bed.device.stops(), 0U);
+}
+
 TEST(Eviction, AModelThatIsUsedOnceInAWhileStaysOnTheHost) {
   GatedBed bed{page * 40, page * 40};
   const std::array models{bed.make_many(10, page * 3), bed.make_many(10, page * 3)};
@@ -339,13 +436,17 @@ TEST(Eviction, ALoopOverMoreThanFitsLeavesItsPagesWhereTheyAre) {
   EXPECT_TRUE(bed.intact());
 }
 
-/// How much of a loop's pages makes way for a spike, after one that was used so often.
-Bytes evicted_after_a_spike_with(int uses) {
+/// How much of a loop's pages makes way for a spike, after one that was used so often, by kernels in that many parts.
+Bytes evicted_after_a_spike_with(int uses, std::uint64_t parts = 1) {
   GatedBed bed{page * 24, page * 40};
   const std::vector<Range> layers = bed.make_many(8, page * 3);
   for (int pass = 0; pass < 3; ++pass) bed.pass_over(layers);
   const Range spike = bed.make(page * 8);
-  for (int use = 1; use < uses; ++use) bed.use(spike);
+  for (int use = 1; use < uses; ++use) {
+    for (std::uint64_t part = 0; part < parts; ++part) {
+      if (bed.device.name(spike.start + spike.size / parts * part)) bed.heap->balancer().note_use();
+    }
+  }
   bed.drop(spike);
   bed.pass_over(layers);
   const Bytes before = bed.device.copied_out();
@@ -357,6 +458,7 @@ Bytes evicted_after_a_spike_with(int uses) {
 TEST(Eviction, TheLoopMakesWayOnlyForSpikesThatAreReadOften) {
   EXPECT_NE(evicted_after_a_spike_with(6), 0_B);
   EXPECT_EQ(evicted_after_a_spike_with(2), 0_B);
+  EXPECT_EQ(evicted_after_a_spike_with(2, 8), 0_B);
 }
 
 TEST(Eviction, UnusedPagesReturnOnceTheRoomHasLasted) {

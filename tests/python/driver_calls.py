@@ -93,12 +93,12 @@ def _add_kernel():
     return made("cuModuleGetFunction", made("cuModuleLoadData", _ADD), b"add")
 
 
-def launcher(amount, source, destination, size=64, stream=0):
+def launcher(amount, source, destination, size=64, stream=0, shared=0):
     """A function that launches the kernel, and gives the status."""
     parameters = c_int(amount), (c_uint64 * 3)(size, source, destination)
     pointers = (c_void_p * 2)(*map(ctypes.addressof, parameters))
     kernel = _add_kernel()
-    return lambda _=parameters: status("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, pointers, None)
+    return lambda _=parameters: status("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, shared, stream, pointers, None)
 
 
 def add(*arguments, **options):

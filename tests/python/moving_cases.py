@@ -131,6 +131,20 @@ def the_model_in_use_takes_the_place_of_the_other():
 
 
 @case
+def a_kernel_that_works_on_tiles_gets_back_a_new_input():
+    pagewell.install("cuda", budget=512 * MIB, spill=True)
+    tensors = {value: filled(64, value) for value in range(8)}
+    for tensor in [*tensors.values()] * 3:
+        use(tensor)
+    tensors[8] = filled(64, 8)
+    evicted = stats("cuda", 0)["ever_spilled_bytes"]
+    for shared, more in ((0, 0), (32 << 10, 64 * MIB)):
+        cu.add(0, tensors[8].data_ptr(), tensors[8].data_ptr(), shared=shared)
+        assert stats("cuda", 0)["ever_spilled_bytes"] == evicted + more
+    assert intact(tensors)
+
+
+@case
 def an_evicted_tensor_can_be_published():
     pagewell.install("cuda", budget=512 * MIB, spill=True)
     tensors = {value: filled(64, value) for value in range(10)}

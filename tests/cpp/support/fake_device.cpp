@@ -351,10 +351,11 @@ bool FakeDevice::Gate::shut() noexcept {
   return true;
 }
 
-bool FakeDevice::name(Address address) {
+bool FakeDevice::name(std::span<const Address> addresses, bool tiled) {
   if (!gate_) return false;
   gate_->uses.begin_call();
-  return gate_->uses.note(address);
+  if (tiled) gate_->uses.note_tiled();
+  return std::ranges::count_if(addresses, [this](Address address) { return gate_->uses.note(address); }) != 0;
 }
 
 void FakeDevice::finish_all() {

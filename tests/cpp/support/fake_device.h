@@ -92,7 +92,8 @@ class FakeDevice {
   void add_gate(bool drains = true) { gate_.emplace(*this, drains); }
   [[nodiscard]] bool has_gate() const { return gate_.has_value(); }
   /// Notes a use as the gate would, and returns whether the heap must be told before the work is queued.
-  bool name(Address address);
+  bool name(Address address) { return name({&address, 1}, false); }
+  bool name(std::span<const Address> addresses, bool tiled);
   /// How often the door has been shut.
   [[nodiscard]] std::uint64_t stops() const { return gate_ ? gate_->stops.load() : 0; }
   [[nodiscard]] bool abandoned() const { return gate_ && gate_->abandoned; }
