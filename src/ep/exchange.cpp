@@ -216,31 +216,39 @@ void Exchange::announce(Call& call, const char* rows, const Queue& queue) {
   call.place = static_cast<Offset>(raw(address - window_->range().start));
 }
 
-void Exchange::signal(const Call& call, const Queue& queue) {
-  runner_.run(Step::signal, call, queue);
-  if (rendezvous_) rendezvous_->signalled(queue.stream);
-}
-
 void Exchange::wait(const Call& call, const Queue& queue, Step step) {
   if (rendezvous_) rendezvous_->await(queue.stream, settings_.timeout);
   runner_.run(step, call, queue);
 }
 
-void Exchange::meet(Call call, const Queue& queue, Step step, int times) {
+void Exchange::meet(Call call, const Queue& queue, int times) {
   if (!rendezvous_) {  // Nothing needs to come between a signal and its wait, so one launch does all.
     call.meetings = times;
-    runner_.run(step, call, queue);
+    runner_.run(Step::wait, call, queue);
     return;
   }
   for (int done = 0; done < times; ++done) {
-    signal(call, queue);
-    wait(call, queue, step);
+    runner_.run(Step::signal, call, queue);
+    rendezvous_->signalled(queue.stream);
+    wait(call, queue, Step::wait);
   }
 }
 
-void Exchange::send_counts(Call& call, const Queue& queue) {
-  call.routing = 1;
-  runner_.run(Step::count, call, queue);
+void Exchange::run_and_signal(Step step, Call call, const Queue& queue) {
+  call.closing = Closing::signal;
+  runner_.run(step, call, queue);
+  if (rendezvous_) rendezvous_->signalled(queue.stream);
+}
+
+void Exchange::run_and_meet(Step step, Closing closing, Call call, const Queue& queue) {
+  if (rendezvous_) {
+    run_and_signal(step, call, queue);
+    wait(call, queue, step_of(closing));
+    return;
+  }
+  call.meetings = 1;
+  call.closing = closing;
+  runner_.run(step, call, queue);
 }
 
 void Exchange::tell_counts(Call call, const Queue& queue) {
@@ -251,8 +259,8 @@ void Exchange::tell_counts(Call call, const Queue& queue) {
   enter(call, queue);
   plan_rounds(call, bytes_a_token(call));
   window_->loans().cool();
-  send_counts(call, queue);
-  signal(call, queue);
+  call.routing = 1;
+  run_and_signal(Step::count, call, queue);
 }
 
 Counts Exchange::learn_counts(Call call, const Queue& queue) {
@@ -279,12 +287,11 @@ void Exchange::dispatch(Call call, const Queue& queue) {
   enter(call, queue);
   const int end = plan_rounds(call, bytes_a_token(call));
   announce(call, call.out, queue);
-  if (call.shape.verb == Verb::dispatch) send_counts(call, queue);
+  call.routing = call.shape.verb == Verb::dispatch ? 1 : 0;
   for (call.first = 0; call.first < end; call.first += call.chunk) {
-    meet(call, queue, call.routing != 0 ? Step::plan : Step::wait);
+    call.routing != 0 ? run_and_meet(Step::count, Closing::plan, call, queue) : meet(call, queue);
     call.routing = 0;
-    runner_.run(Step::send, call, queue);
-    meet(call, queue, end - call.first > call.chunk ? Step::wait : Step::conclude);
+    run_and_meet(Step::send, end - call.first > call.chunk ? Closing::wait : Closing::conclude, call, queue);
     runner_.run(Step::receive, call, queue);
   }
   leave(queue);
@@ -304,45 +311,42 @@ void Exchange::start_combine(Call& call, const Queue& queue) {
   plan_rounds(call, bytes_a_token(call));
   call.first = call.direct = 0;  // Rows that peers read in place would not travel until the second half.
   meet(call, queue);
-  runner_.run(Step::push, call, queue);
-  signal(call, queue);
+  run_and_signal(Step::push, call, queue);
   leave(queue);
 }
 
 void Exchange::finish_combine(Call call, const Queue& queue) {
   enter(call, queue);
   wait(call, queue, Step::wait);
-  runner_.run(Step::reduce, call, queue);
-  call.first += call.chunk;
+  end_round(call, queue);
   combine_rest(call, queue);
+}
+
+/// Of a combine.
+void Exchange::end_round(Call& call, const Queue& queue) {
+  const bool last = end_of_rounds(call) - call.first <= call.chunk;
+  last ? run_and_meet(Step::reduce, Closing::conclude, call, queue) : runner_.run(Step::reduce, call, queue);
+  call.first += call.chunk;
 }
 
 /// The rounds from `call.first` on.
 void Exchange::combine_rest(Call& call, const Queue& queue) {
-  for (; call.first < end_of_rounds(call); call.first += call.chunk) {
+  while (call.first < end_of_rounds(call)) {
     const bool pushes = call.direct == 0 || call.shape.weighted != 0;
-    if (pushes) {
-      meet(call, queue);
-      runner_.run(Step::push, call, queue);
-    }
-    meet(call, queue, Step::wait, pushes ? 1 : 2);
-    runner_.run(Step::reduce, call, queue);
+    meet(call, queue, pushes ? 1 : 2);
+    if (pushes) run_and_meet(Step::push, Closing::wait, call, queue);
+    end_round(call, queue);
   }
-  meet(call, queue, Step::conclude);
   leave(queue);
 }
 
-void Exchange::send_unasked(Call& call, const Queue& queue) {
+void Exchange::start(Call call, const Queue& queue) {
   enter(call, queue);
   plan_rounds(call, bytes_a_token(call));
   admit(call, queue);
-  if (dispatches(call)) send_counts(call, queue);
-  runner_.run(dispatches(call) ? Step::send : Step::push, call, queue);
-}
-
-void Exchange::start(Call call, const Queue& queue) {
-  send_unasked(call, queue);
-  signal(call, queue);
+  call.routing = dispatches(call) ? 1 : 0;
+  if (dispatches(call)) runner_.run(Step::count, call, queue);
+  run_and_signal(dispatches(call) ? Step::send : Step::push, call, queue);
 }
 
 void Exchange::finish(Call call, const Queue& queue) {
@@ -354,11 +358,9 @@ void Exchange::finish(Call call, const Queue& queue) {
   leave(queue);
 }
 
-void Exchange::low_latency(Call call, const Queue& queue) {
-  send_unasked(call, queue);
-  meet(call, queue, dispatches(call) ? Step::plan : Step::wait);
-  runner_.run(dispatches(call) ? Step::receive : Step::reduce, call, queue);
-  leave(queue);
+void Exchange::low_latency(const Call& call, const Queue& queue) {
+  start(call, queue);
+  finish(call, queue);
 }
 
 void Exchange::barrier(const Queue& queue, const Shape& shape) {

@@ -53,13 +53,23 @@ Grid grid_for(Step step, const Call& call, int sms, bool limited) {
     return {1, most_peers};
   }
   if (step == Step::plan) return {1, 512};
-  if (step == Step::count) return {std::clamp(call.nodes * tiles_of(call), 1, sms), block_threads};
+  if (step == Step::count) {
+    const Offset quantising = call.unquantised != nullptr ? warps_for(Step::quantise, call, sms) / 32 + 1 : 0;
+    return {static_cast<int>(std::clamp<Offset>(Offset{call.nodes} * tiles_of(call) + quantising, 1, sms)),
+            block_threads};
+  }
   const int threads = limited ? block_threads : 128;
   const Offset blocks = (warps_for(step, call, sms) * 32 + threads - 1) / threads;
   return {static_cast<int>(std::min<Offset>(blocks, limited ? sms : 1 << 20)), threads};
 }
 
 }  // namespace
+
+Step step_of(Closing closing) {
+  if (closing == Closing::signal) return Step::signal;
+  if (closing == Closing::conclude) return Step::conclude;
+  return closing == Closing::plan ? Step::plan : Step::wait;
+}
 
 Program program_for(int topk, int row_bytes, bool masks_late) {
   return {"ep/steps/steps.h",
@@ -112,18 +122,24 @@ const Runner::Kernels& Runner::logfmt_kernels_for(const Call& call) {
 }
 
 void Runner::run(Step step, Call call, const Queue& queue) {
+  if (run_once(step, call, queue) || call.closing == Closing::none) return;
+  const Step closing = step_of(std::exchange(call.closing, Closing::none));
+  run_once(closing, call, queue);
+}
+
+bool Runner::run_once(Step step, Call call, const Queue& queue) {
   const bool logfmt = call.shape.verb == Verb::logfmt_combine;
   if (!launcher_) {
     call.part_bytes = call.shape.row_bytes;
 #define PAGEWELL_RUN(name) \
-  if (logfmt && step == Step::name) return logfmt_##name(call);
+  if (logfmt && step == Step::name) return logfmt_##name(call), false;
     PAGEWELL_EP_LOGFMT_STEPS(PAGEWELL_RUN)
 #undef PAGEWELL_RUN
 #define PAGEWELL_RUN(name) \
   if (step == Step::name) name(call);
     PAGEWELL_EP_STEPS(PAGEWELL_RUN)
 #undef PAGEWELL_RUN
-    return;
+    return true;
   }
   const Kernel kernel = (logfmt ? logfmt_kernels_for(call) : kernels_for(call))[raw(step)];
   const int sms = queue.sms > 0 ? std::min(queue.sms, multiprocessors_) : multiprocessors_;
@@ -133,7 +149,12 @@ void Runner::run(Step step, Call call, const Queue& queue) {
   if (queue.epilogue != Event{} && (step == Step::receive || step == Step::reduce)) {
     launcher_->wait(queue.stream, queue.epilogue);
   }
-  if (grid.blocks > 0) launcher_->launch(kernel, grid.blocks, grid.threads, queue.stream, &call);
+  if (grid.blocks == 0) return false;
+  // To learn which block is the last, each waits for its stores. That would hold up blocks that have yet to start.
+  const bool closes = !logfmt && grid.blocks * grid.threads <= multiprocessors_ * block_threads;
+  if (!closes) call.closing = Closing::none;
+  launcher_->launch(kernel, grid.blocks, grid.threads, queue.stream, &call);
+  return closes;
 }
 
 void Runner::load_extras() {

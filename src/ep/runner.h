@@ -26,6 +26,8 @@ enum class Step : std::uint8_t {
   total
 };
 
+Step step_of(Closing closing);
+
 /// The steps of steps/extras.h.
 enum class Extra : std::uint8_t {
   await_slot,
@@ -59,6 +61,7 @@ class Runner {
   [[nodiscard]] bool capturing(Stream stream) const { return launcher_ && launcher_->capturing(stream); }
   [[nodiscard]] Report& report() const { return *report_; }
 
+  /// It runs `call.closing` too.
   void run(Step step, Call call, const Queue& queue);
   /// Loading kernels may wait for the device, so this comes when no rank can be waiting for this one.
   void load_extras();
@@ -69,6 +72,8 @@ class Runner {
  private:
   using Kernels = std::array<Kernel, raw(Step::total) + 1>;
 
+  /// False if it has left out `call.closing`.
+  bool run_once(Step step, Call call, const Queue& queue);
   const Kernels& kernels_for(const Call& call);
   const Kernels& logfmt_kernels_for(const Call& call);
 

@@ -99,6 +99,9 @@ struct alignas(16) Choice {
   int expert_ordinal;
 };
 
+/// The step of one block that follows a wider one, in the same launch where that can be. Only `count` has `plan`.
+enum class Closing : unsigned char { none, signal, wait, conclude, plan };
+
 /// The argument of every step.
 struct Call {
   Shape shape;
@@ -113,6 +116,7 @@ struct Call {
   int masks_late;  // A late peer is masked, and is no fault. For low-latency calls within one node.
   int routing;     // The signal carries counts.
   int meetings;    // Whole ones, for the step that waits. With none, another step has sent the signal.
+  Closing closing;
   int direct;
   Offset place;
   Offset ticket;  // Zero unless the host must learn when the call has concluded.
@@ -132,6 +136,11 @@ struct Call {
   const char* first_bias;
   const char* second_bias;
   const int* terms;  // For `total`: the rows of `x` to add for each token, or -1.
+
+  // Unless they are null, BF16 rows that `quantise` turns into `x` and `scales`
+  const char* unquantised;
+  char* quantised;
+  int* quantised_scales;
   int round_scales, pack_scales;
 
   // The routing, which a handle keeps

@@ -16,7 +16,7 @@ inline void push_weights(const Call& call, Offset row, const int* own_rows, int*
   }
 }
 
-inline void push(const Call& call) {
+inline void push_rows(const Call& call) {
   PAGEWELL_BLOCK_SHARED Terms all_terms[block_warps];
   Terms& terms = all_terms[block_warp()];
   const Control& control = control_in(call.window);
@@ -167,19 +167,19 @@ inline void add_token(const Call& call, const Terms& terms, Sum kind, Offset row
 inline int outputs_a_token(const Call& call) { return call.shape.separate != 0 ? topk_of(call) : 1; }
 
 /// A replayed graph raises nothing, so a failure shows in its results.
-inline void poison(const Call& call) {
+inline void poison(const Call& call, Offset thread, Offset threads) {
   const Offset rows = Offset{call.nodes} * call.tokens * outputs_a_token(call);
-  for (Offset at = grid_thread() * 16; at < rows * row_bytes_of(call); at += grid_size() * 16) {
+  for (Offset at = thread * 16; at < rows * row_bytes_of(call); at += threads * 16) {
     store(call.out + at, Unit<4>{{~0U, ~0U, ~0U, ~0U}});
   }
 }
 
-inline void reduce(const Call& call) {
+inline void reduce_rows(const Call& call) {
   PAGEWELL_BLOCK_SHARED Gathering all[block_warps];
   Gathering& found = all[block_warp()];
   const int outputs = outputs_a_token(call);
   if (control_in(call.window).failed != 0) {
-    poison(call);
+    poison(call, grid_thread(), grid_size());
     return;
   }
   Sum kind = call.shape.expanded != 0 && call.shape.per_choice == 0 ? Sum::grouped : Sum::plain;

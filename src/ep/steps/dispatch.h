@@ -15,13 +15,13 @@ inline int record_field(const Call& call, int lane, int position, int field) {
   if (field >= record_weights(call)) {
     return call.shape.weighted != 0 ? call.weights[token * topk_of(call) + field - record_weights(call)] : 0;
   }
-  if (field == 1) return position * topk_of(call);  // `send` adds the column.
+  if (field == 1) return position * topk_of(call);  // `send_rows` adds the column.
   if (field == 0) return call.origins != nullptr ? call.origins[token] : position;
   const Route route = route_of(call, lane, position, (field - record_experts(call)) % topk_of(call));
   return field < record_ordinals(call) ? route.expert : route.expert_ordinal;
 }
 
-inline void send(const Call& call) {
+inline void send_rows(const Call& call) {
   PAGEWELL_BLOCK_SHARED char* all_rows[block_warps][most_columns];
   PAGEWELL_BLOCK_SHARED int* all_records[block_warps][most_columns];
   char** const rows = all_rows[block_warp()];
@@ -217,8 +217,7 @@ inline void receive(const Call& call) {
   if (call.first == 0 && call.zero_padding != 0) zero_padding(call);
 
   // The last threads start on these, and the first on the rows, so that a small call does both at once.
-  const Offset worker = (Offset{grid_blocks()} - 1 - grid_block()) * block_size() + block_thread();
-  for_each_arrival(call, starts, topk_of(call), worker, grid_size(),
+  for_each_arrival(call, starts, topk_of(call), thread_from_last_block(), grid_size(),
                    [&](const Arrival& arrival, int column) { receive_column(call, arrival, column); });
 
   const int parts = call.direct != 0 ? 0 : parts_of(call);

@@ -21,7 +21,7 @@ struct Control {
   char* windows[most_peers];  // Here and not in `Call`, so that they can move under a captured graph.
   unsigned epoch;             // Signals sent so far.
   unsigned begun;             // With `masks_late`, the epoch of the newest call. Earlier ones have read everything.
-  unsigned counted;           // Blocks of `count` that have finished. Zero between calls.
+  unsigned finished;          // For `finishes_last`. Zero between steps.
   unsigned drawn;             // For `Items`. Zero between steps.
   int failed;                 // While it is set, steps touch no peer.
   Fault own;                  // Found in this rank's input, for the next signal.

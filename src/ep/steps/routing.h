@@ -84,8 +84,8 @@ inline void tally(const Call& call) {
   }
 }
 
-/// Fills `choices` and the tiles' counts. A block takes a tile at a time, and the last to finish tallies them.
-inline void count(const Call& call) {
+/// Fills `choices` and the tiles' counts. A block takes a tile at a time.
+inline void count_tiles(const Call& call) {
   PAGEWELL_BLOCK_SHARED TokenSet sets[most_peers + most_experts];
   const int topk = topk_of(call);
   for (int item = grid_block(); item < call.nodes * tiles_of(call); item += grid_blocks()) {
@@ -116,7 +116,6 @@ inline void count(const Call& call) {
     }
     sync_block();
   }
-  if (finishes_last(control_in(call.window).counted)) tally(call);
 }
 
 inline int aligned(const Call& call, int count) { return covering(count, call.shape.alignment) * call.shape.alignment; }

@@ -1,10 +1,7 @@
 // The steps of dispatch and combine. For NVRTC this is the whole program, with the macros of `program_for` defined.
 #pragma once
 
-#include "ep/steps/combine.h"
-#include "ep/steps/conclude.h"
-#include "ep/steps/dispatch.h"
-#include "ep/steps/quantise.h"
+#include "ep/steps/closing.h"
 
 #define PAGEWELL_EP_STEPS(STEP) \
   STEP(quantise)                \
