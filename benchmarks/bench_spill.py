@@ -26,7 +26,7 @@ import torch
 from allocators import GiB, MiB
 from report import Report
 
-SECTIONS = "spike", "stops", "models", "sft", "moe", "generate"
+SECTIONS = "spike", "models", "sft", "moe", "generate"
 MOST_OVER_UNCAPPED = {0.9: 1.10, 0.75: 1.35, 0.5: None}
 LINK = 52e9  # Bytes a second, either way.
 
@@ -68,31 +68,6 @@ def spike(report: Report) -> None:
         slow = [number for number, one in enumerate(capped, 1) if one > 1.1 * statistics.median(free)]
         last = max(slow, default=0)
         report.target("after a spike", "full speed within 3 steps", f"the last slow one is number {last}", last <= 3)
-
-
-def time_evictions() -> dict[str, float]:
-    """Seconds. The heap has host pages for a seventh of its budget, so for the 2 GiB that a spike evicts."""
-    pagewell.install("cuda", budget=15 * GiB, spill=True)
-    cold = [torch.rand(GiB // 4, device="cuda") for _ in range(14)]
-    hot = torch.rand(4096, 4096, device="cuda")
-    steps = [timed(lambda: hot @ hot) for _ in range(1200)][10:]
-    times = {"a step meanwhile, median": statistics.median(steps), "mean": statistics.mean(steps), "most": max(steps)}
-    for name in ("copied ahead", "changed", "unchanged since their return"):
-        if name == "changed":
-            for tensor in cold:
-                tensor.neg_()
-        for _ in range(10_000):  # Long enough for the others to count as cold.
-            hot.neg_()
-        torch.cuda.synchronize()
-        seconds = timed(lambda: torch.empty(5 * GiB // 2, dtype=torch.uint8, device="cuda"))
-        times[f"a GiB evicted, {name}"] = seconds / (pagewell.stats().spilled_bytes / GiB)
-        pagewell.unspill()
-    return times
-
-
-def stops(report: Report) -> None:
-    describe = lambda times: "; ".join(f"{name} {1000 * one:.1f} ms" for name, one in times.items())  # noqa: E731
-    report.case("stops", forking.run(time_evictions, 120), describe)
 
 
 def random_weight() -> torch.Tensor:
@@ -228,8 +203,6 @@ def main() -> int:
             report.target(path.name, "finishes", f"held {run['held'] / run['live']:.3f} x live", True)
     if "spike" in options.only:
         spike(report)
-    if "stops" in options.only:
-        stops(report)
     if "models" in options.only:
         two_models(report, options.turns)
     for name in [name for name in options.only if name in bench_workloads.DEVICE_GIB]:

@@ -85,20 +85,19 @@ class Dispatch : public ep::Call {
     Work work{context};
     const nb::handle device = routing_->endpoint.device;
     const int hidden = static_cast<int>(cargo_.x.last_size());
-    const int count = ep::covering(hidden, ep::scale_channels * (packed ? 4 : 1));
-    round_scales = rounded ? 1 : 0;
-    pack_scales = packed ? 1 : 0;
-    unquantised = work.use_aligned(cargo_.x.object());
+    Call call = ep::along_routes(*this, shape.verb, true);
+    call.shape.row_bytes = hidden;
+    call.shape.scales = ep::covering(hidden, ep::scale_channels * (packed ? 4 : 1));
+    call.round_scales = rounded ? 1 : 0;
+    call.pack_scales = packed ? 1 : 0;
+    call.x = work.use_aligned(cargo_.x.object());
     cargo_.x = Tensor{empty({tokens, hidden}, dtypes().float8, device)};
-    cargo_.scales = Tensor{empty({tokens, count}, packed ? dtypes().int32 : dtypes().float32, device)};
-    quantised = work.use<char>(cargo_.x.object());
-    quantised_scales = work.use<int>(cargo_.scales.object());
-    if (nodes == 1) return;  // It shares the launch that counts.
-    measure();
+    cargo_.scales = Tensor{empty({tokens, call.shape.scales}, packed ? dtypes().int32 : dtypes().float32, device)};
+    call.out = work.use<char>(cargo_.x.object());
+    call.out_scales = work.use<int>(cargo_.scales.object());
     const ep::Queue queue = work.queue();
     const nb::gil_scoped_release unlocked;
-    exchange.run_alone(ep::Step::quantise, *this, queue);
-    unquantised = nullptr;
+    exchange.run_alone(ep::Step::quantise, call, queue);
   }
 
   /// Completes the shape, which nodes compare before anything crosses.

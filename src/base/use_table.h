@@ -23,8 +23,7 @@ class UseTable {
   struct Use {
     Time last = 0;
     Time previous = 0;
-    Time period = 0;        // The longest gap between its last 8 to 16 uses.
-    bool at_start = false;  // A kernel that is launched in parts names the block's start only in the first.
+    Time period = 0;  // The longest gap between its last 8 to 16 uses.
   };
 
   /// Both are powers of two.
@@ -58,8 +57,7 @@ class UseTable {
         const Time gap = entry.gap;
         use = {.last = last,
                .previous = gap == 0 || gap > last ? 0 : last - gap,
-               .period = std::max<std::uint32_t>(entry.longest, entry.longest_before),
-               .at_start = stretch == raw(block.start) >> shift_};
+               .period = std::max<std::uint32_t>(entry.longest, entry.longest_before)};
       }
     }
     return use;

@@ -216,21 +216,25 @@ void Exchange::announce(Call& call, const char* rows, const Queue& queue) {
   call.place = static_cast<Offset>(raw(address - window_->range().start));
 }
 
+void Exchange::signal(const Call& call, const Queue& queue) {
+  runner_.run(Step::signal, call, queue);
+  if (rendezvous_) rendezvous_->signalled(queue.stream);
+}
+
 void Exchange::wait(const Call& call, const Queue& queue, Step step) {
   if (rendezvous_) rendezvous_->await(queue.stream, settings_.timeout);
   runner_.run(step, call, queue);
 }
 
-void Exchange::meet(Call call, const Queue& queue, int times) {
+void Exchange::meet(Call call, const Queue& queue, Step step, int times) {
   if (!rendezvous_) {  // Nothing needs to come between a signal and its wait, so one launch does all.
     call.meetings = times;
-    runner_.run(Step::wait, call, queue);
+    runner_.run(step, call, queue);
     return;
   }
   for (int done = 0; done < times; ++done) {
-    runner_.run(Step::signal, call, queue);
-    rendezvous_->signalled(queue.stream);
-    wait(call, queue, Step::wait);
+    signal(call, queue);
+    wait(call, queue, step);
   }
 }
 
@@ -333,20 +337,25 @@ void Exchange::end_round(Call& call, const Queue& queue) {
 void Exchange::combine_rest(Call& call, const Queue& queue) {
   while (call.first < end_of_rounds(call)) {
     const bool pushes = call.direct == 0 || call.shape.weighted != 0;
-    meet(call, queue, pushes ? 1 : 2);
+    meet(call, queue, Step::wait, pushes ? 1 : 2);
     if (pushes) run_and_meet(Step::push, Closing::wait, call, queue);
     end_round(call, queue);
   }
   leave(queue);
 }
 
-void Exchange::start(Call call, const Queue& queue) {
+void Exchange::send_unasked(Call& call, const Queue& queue) {
   enter(call, queue);
   plan_rounds(call, bytes_a_token(call));
   admit(call, queue);
   call.routing = dispatches(call) ? 1 : 0;
   if (dispatches(call)) runner_.run(Step::count, call, queue);
-  run_and_signal(dispatches(call) ? Step::send : Step::push, call, queue);
+  runner_.run(dispatches(call) ? Step::send : Step::push, call, queue);
+}
+
+void Exchange::start(Call call, const Queue& queue) {
+  send_unasked(call, queue);
+  signal(call, queue);
 }
 
 void Exchange::finish(Call call, const Queue& queue) {
@@ -358,9 +367,12 @@ void Exchange::finish(Call call, const Queue& queue) {
   leave(queue);
 }
 
-void Exchange::low_latency(const Call& call, const Queue& queue) {
-  start(call, queue);
-  finish(call, queue);
+/// In a graph, signalling from the rows' last block is slower than a launch of its own.
+void Exchange::low_latency(Call call, const Queue& queue) {
+  send_unasked(call, queue);
+  meet(call, queue, dispatches(call) ? Step::plan : Step::wait);
+  runner_.run(dispatches(call) ? Step::receive : Step::reduce, call, queue);
+  leave(queue);
 }
 
 void Exchange::barrier(const Queue& queue, const Shape& shape) {

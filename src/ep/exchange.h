@@ -98,7 +98,7 @@ class Exchange {
   void start(Call call, const Queue& queue);
   void finish(Call call, const Queue& queue);
   /// Both halves.
-  void low_latency(const Call& call, const Queue& queue);
+  void low_latency(Call call, const Queue& queue);
   /// The peers must agree on `shape`, whose verb is the barrier's.
   void barrier(const Queue& queue, const Shape& shape = {});
   /// Takes the place of a call whose shape `rank`, on another node, does not share. It fails on every peer.
@@ -132,8 +132,10 @@ class Exchange {
   void enter(Call& call, const Queue& queue);
   void announce(Call& call, const char* rows, const Queue& queue);
   void publish(std::span<char* const> windows);
+  void signal(const Call& call, const Queue& queue);
   void wait(const Call& call, const Queue& queue, Step step);
-  void meet(Call call, const Queue& queue, int times = 1);
+  void meet(Call call, const Queue& queue, Step step = Step::wait, int times = 1);
+  void send_unasked(Call& call, const Queue& queue);
   void run_and_signal(Step step, Call call, const Queue& queue);
   void run_and_meet(Step step, Closing closing, Call call, const Queue& queue);
   void end_round(Call& call, const Queue& queue);

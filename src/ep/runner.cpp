@@ -21,7 +21,7 @@ int part_bytes_for(Step step, const Call& call, int sms, bool limited) {
   // Of the tokens' bytes, for each warp that the SMs can hold.
   const Offset share = Offset{call.nodes} * call.tokens * row_bytes_of(call) / (Offset{sms} * block_threads / 32);
   Offset most = std::max<Offset>(4096, share / 8);
-  if (step == Step::send) most = limited ? 4096 : 2048;
+  if (step == Step::send) most = limited ? 4096 : 1024;
   if (step == Step::reduce && share < 1024) most = 2048;
   if (step == Step::receive && share < 1024) most = 7168;
   const int row_bytes = std::max(row_bytes_of(call), 1);  // A barrier has no rows.
@@ -53,11 +53,7 @@ Grid grid_for(Step step, const Call& call, int sms, bool limited) {
     return {1, most_peers};
   }
   if (step == Step::plan) return {1, 512};
-  if (step == Step::count) {
-    const Offset quantising = call.unquantised != nullptr ? warps_for(Step::quantise, call, sms) / 32 + 1 : 0;
-    return {static_cast<int>(std::clamp<Offset>(Offset{call.nodes} * tiles_of(call) + quantising, 1, sms)),
-            block_threads};
-  }
+  if (step == Step::count) return {std::clamp(call.nodes * tiles_of(call), 1, sms), block_threads};
   const int threads = limited ? block_threads : 128;
   const Offset blocks = (warps_for(step, call, sms) * 32 + threads - 1) / threads;
   return {static_cast<int>(std::min<Offset>(blocks, limited ? sms : 1 << 20)), threads};

@@ -186,7 +186,7 @@ void Tiering::learn(Pages pages, Time now) {
     Page::Exile& exile = one.page->exile;
     if (one.use.last <= exile.used_last) continue;
     exile.used_last = one.use.last;
-    if (exile.evicted_at == 0 && one.use.at_start) rent += one.page->size;
+    if (exile.evicted_at == 0) rent += one.page->size;
     if (exile.uses++ != 0 || exile.evicted_at == 0 || exile.used_before == 0) continue;
     const Time gap = one.use.last - exile.used_before;
     const bool too_soon = (one.use.last - exile.evicted_at) * 3 < gap;

@@ -436,17 +436,13 @@ TEST(Eviction, ALoopOverMoreThanFitsLeavesItsPagesWhereTheyAre) {
   EXPECT_TRUE(bed.intact());
 }
 
-/// How much of a loop's pages makes way for a spike, after one that was used so often, by kernels in that many parts.
-Bytes evicted_after_a_spike_with(int uses, std::uint64_t parts = 1) {
+/// How much of a loop's pages makes way for a spike, after one that was used so often.
+Bytes evicted_after_a_spike_with(int uses) {
   GatedBed bed{page * 24, page * 40};
   const std::vector<Range> layers = bed.make_many(8, page * 3);
   for (int pass = 0; pass < 3; ++pass) bed.pass_over(layers);
   const Range spike = bed.make(page * 8);
-  for (int use = 1; use < uses; ++use) {
-    for (std::uint64_t part = 0; part < parts; ++part) {
-      if (bed.device.name(spike.start + spike.size / parts * part)) bed.heap->balancer().note_use();
-    }
-  }
+  for (int use = 1; use < uses; ++use) bed.use(spike);
   bed.drop(spike);
   bed.pass_over(layers);
   const Bytes before = bed.device.copied_out();
@@ -458,7 +454,6 @@ Bytes evicted_after_a_spike_with(int uses, std::uint64_t parts = 1) {
 TEST(Eviction, TheLoopMakesWayOnlyForSpikesThatAreReadOften) {
   EXPECT_NE(evicted_after_a_spike_with(6), 0_B);
   EXPECT_EQ(evicted_after_a_spike_with(2), 0_B);
-  EXPECT_EQ(evicted_after_a_spike_with(2, 8), 0_B);
 }
 
 TEST(Eviction, UnusedPagesReturnOnceTheRoomHasLasted) {

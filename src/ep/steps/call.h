@@ -136,11 +136,6 @@ struct Call {
   const char* first_bias;
   const char* second_bias;
   const int* terms;  // For `total`: the rows of `x` to add for each token, or -1.
-
-  // Unless they are null, BF16 rows that `quantise` turns into `x` and `scales`
-  const char* unquantised;
-  char* quantised;
-  int* quantised_scales;
   int round_scales, pack_scales;
 
   // The routing, which a handle keeps

@@ -3,7 +3,6 @@
 
 #include "ep/steps/combine.h"
 #include "ep/steps/dispatch.h"
-#include "ep/steps/quantise.h"
 
 namespace pagewell::ep {
 
@@ -19,7 +18,6 @@ inline void conclude(const Call& call) {
 }
 
 inline void count(const Call& call) {
-  if (call.unquantised != nullptr) quantise(call);
   count_tiles(call);
   if (!finishes_last(control_in(call.window).finished)) return;
   tally(call);

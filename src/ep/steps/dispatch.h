@@ -217,7 +217,8 @@ inline void receive(const Call& call) {
   if (call.first == 0 && call.zero_padding != 0) zero_padding(call);
 
   // The last threads start on these, and the first on the rows, so that a small call does both at once.
-  for_each_arrival(call, starts, topk_of(call), thread_from_last_block(), grid_size(),
+  const Offset worker = (Offset{grid_blocks()} - 1 - grid_block()) * block_size() + block_thread();
+  for_each_arrival(call, starts, topk_of(call), worker, grid_size(),
                    [&](const Arrival& arrival, int column) { receive_column(call, arrival, column); });
 
   const int parts = call.direct != 0 ? 0 : parts_of(call);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ep/steps/closing.h"
+#include "ep/steps/quantise.h"
 
 #define PAGEWELL_EP_STEPS(STEP) \
   STEP(quantise)                \

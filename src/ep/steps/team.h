@@ -28,9 +28,6 @@ namespace pagewell::ep {
 inline int warp_thread() { return block_thread() % warp_size; }
 inline int block_warp() { return block_thread() / warp_size; }
 inline Offset grid_thread() { return Offset{grid_block()} * block_size() + block_thread(); }
-inline Offset thread_from_last_block() {
-  return (Offset{grid_blocks()} - 1 - grid_block()) * block_size() + block_thread();
-}
 inline Offset grid_size() { return Offset{grid_blocks()} * block_size(); }
 inline Offset grid_warp() { return grid_thread() / warp_size; }
 inline Offset grid_warps() { return grid_size() / warp_size; }
