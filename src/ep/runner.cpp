@@ -59,6 +59,20 @@ Grid grid_for(Step step, const Call& call, int sms, bool limited) {
   return {static_cast<int>(std::min<Offset>(blocks, limited ? sms : 1 << 20)), threads};
 }
 
+bool is_logfmt(const Call& call) { return call.shape.verb == Verb::logfmt_combine; }
+
+void run_on_host(Step step, Call call) {
+  call.part_bytes = call.shape.row_bytes;
+#define PAGEWELL_RUN(name) \
+  if (is_logfmt(call) && step == Step::name) return logfmt_##name(call);
+  PAGEWELL_EP_LOGFMT_STEPS(PAGEWELL_RUN)
+#undef PAGEWELL_RUN
+#define PAGEWELL_RUN(name) \
+  if (step == Step::name) name(call);
+  PAGEWELL_EP_STEPS(PAGEWELL_RUN)
+#undef PAGEWELL_RUN
+}
+
 }  // namespace
 
 Step step_of(Closing closing) {
@@ -118,26 +132,14 @@ const Runner::Kernels& Runner::logfmt_kernels_for(const Call& call) {
 }
 
 void Runner::run(Step step, Call call, const Queue& queue) {
-  if (run_once(step, call, queue) || call.closing == Closing::none) return;
+  if (!launcher_) return run_on_host(step, call);
+  if (launch(step, call, queue) || call.closing == Closing::none) return;
   const Step closing = step_of(std::exchange(call.closing, Closing::none));
-  run_once(closing, call, queue);
+  launch(closing, call, queue);
 }
 
-bool Runner::run_once(Step step, Call call, const Queue& queue) {
-  const bool logfmt = call.shape.verb == Verb::logfmt_combine;
-  if (!launcher_) {
-    call.part_bytes = call.shape.row_bytes;
-#define PAGEWELL_RUN(name) \
-  if (logfmt && step == Step::name) return logfmt_##name(call), false;
-    PAGEWELL_EP_LOGFMT_STEPS(PAGEWELL_RUN)
-#undef PAGEWELL_RUN
-#define PAGEWELL_RUN(name) \
-  if (step == Step::name) name(call);
-    PAGEWELL_EP_STEPS(PAGEWELL_RUN)
-#undef PAGEWELL_RUN
-    return true;
-  }
-  const Kernel kernel = (logfmt ? logfmt_kernels_for(call) : kernels_for(call))[raw(step)];
+bool Runner::launch(Step step, Call call, const Queue& queue) {
+  const Kernel kernel = (is_logfmt(call) ? logfmt_kernels_for(call) : kernels_for(call))[raw(step)];
   const int sms = queue.sms > 0 ? std::min(queue.sms, multiprocessors_) : multiprocessors_;
   const bool limited = sms < multiprocessors_;
   call.part_bytes = part_bytes_for(step, call, sms, limited);
@@ -147,7 +149,7 @@ bool Runner::run_once(Step step, Call call, const Queue& queue) {
   }
   if (grid.blocks == 0) return false;
   // To learn which block is the last, each waits for its stores. That would hold up blocks that have yet to start.
-  const bool closes = !logfmt && grid.blocks * grid.threads <= multiprocessors_ * block_threads;
+  const bool closes = grid.blocks * grid.threads <= multiprocessors_ * block_threads;
   if (!closes) call.closing = Closing::none;
   launcher_->launch(kernel, grid.blocks, grid.threads, queue.stream, &call);
   return closes;

@@ -61,7 +61,7 @@ class Runner {
   [[nodiscard]] bool capturing(Stream stream) const { return launcher_ && launcher_->capturing(stream); }
   [[nodiscard]] Report& report() const { return *report_; }
 
-  /// It runs `call.closing` too.
+  /// It runs `call.closing` too, which a low-latency call never has.
   void run(Step step, Call call, const Queue& queue);
   /// Loading kernels may wait for the device, so this comes when no rank can be waiting for this one.
   void load_extras();
@@ -73,7 +73,7 @@ class Runner {
   using Kernels = std::array<Kernel, raw(Step::total) + 1>;
 
   /// False if it has left out `call.closing`.
-  bool run_once(Step step, Call call, const Queue& queue);
+  bool launch(Step step, Call call, const Queue& queue);
   const Kernels& kernels_for(const Call& call);
   const Kernels& logfmt_kernels_for(const Call& call);
 

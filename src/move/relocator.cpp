@@ -231,7 +231,7 @@ void Relocator::map_pieces(const std::list<Page>& pieces, std::size_t site) {
 std::deque<PageUse> Relocator::evict_to_copies(std::span<const PageUse> out) {
   const std::vector<Page*> copies = copies_->take(out);
   std::deque<PageUse> rest;
-  Transfers unchanged;
+  std::vector<Transfer> unchanged;
   for (std::size_t index = 0; index < out.size(); ++index) {
     const PageUse& one = out[index];
     if (copies[index] == nullptr) {
@@ -239,7 +239,7 @@ std::deque<PageUse> Relocator::evict_to_copies(std::span<const PageUse> out) {
       continue;
     }
     attempt([&]() PAGEWELL_IN_TURN { drop_needless_mappings(one); });
-    unchanged.push_back({.page = one.page, .spare = copies[index], .use = one.use, .home = range_of(one.page->home)});
+    unchanged.push_back({.page = one.page, .spare = copies[index], .use = one.use, .home = {}});
   }
   remap(unchanged);
   for (const Transfer& transfer : unchanged) {

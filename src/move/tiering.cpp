@@ -26,6 +26,12 @@ std::vector<PageUse> select(Tiering::Pages pages, const Keep& keep) {
   return kept;
 }
 
+Bytes size_of(Tiering::Pages pages) {
+  Bytes size{};
+  for (const PageUse& one : pages) size += one.page->size;
+  return size;
+}
+
 bool can_leave(const PageUse& one) { return !one.on_host() && !one.stays && !one.wanted; }
 bool can_return(const PageUse& one) { return one.on_host() && !one.page->exposed; }
 bool is_overdue(const PageUse& one, Time now) { return now - one.use.last > one.use.period + one.use.period / 4; }
@@ -153,7 +159,7 @@ Moves Tiering::for_shortage(Pages pages, Shortage shortage, Time now) const {
   Time age = std::max(least_age, now < horizon_ends_ ? horizon_ : 0);
   if (now >= evicts_in_use_until_) age = std::max(age, usual_period(pages) * 2);
   moves.out = to_evict(pages, shortage.lacking - gain, shortage.may_spill ? std::optional{age} : std::nullopt, now);
-  for (const PageUse& one : moves.out) gain += one.page->size;
+  gain += size_of(moves.out);
   return shortage.may_spill || gain >= shortage.lacking ? moves : Moves{};
 }
 
@@ -263,11 +269,8 @@ Moves Tiering::for_tiles(Pages pages, Bytes room, Time call) const {
   });
   if (inputs.empty()) return {};
 
-  Bytes size{};
-  for (const PageUse& one : inputs) size += one.page->size;
-  Moves moves{.splits = {}, .out = needed_last(pages, excess(size, room), call), .in = {}};
-  for (const PageUse& one : moves.out) room += one.page->size;
-  moves.in = for_room(inputs, room).in;
+  Moves moves{.splits = {}, .out = needed_last(pages, excess(size_of(inputs), room), call), .in = {}};
+  moves.in = for_room(inputs, room + size_of(moves.out)).in;
   return moves.in.empty() ? Moves{} : moves;
 }
 
@@ -286,11 +289,9 @@ Moves Tiering::for_room(Pages pages, Bytes room) {
 Moves Tiering::for_wanted(Pages pages, Bytes room) {
   Moves moves{
       .splits = {}, .out = {}, .in = select(pages, [](const PageUse& one) { return can_return(one) && one.wanted; })};
-  Bytes size{};
-  for (const PageUse& one : moves.in) size += one.page->size;
   std::vector<PageUse> others = select(pages, can_leave);
   sort_coldest_first(others);
-  moves.out = first_of(std::move(others), excess(size, room));
+  moves.out = first_of(std::move(others), excess(size_of(moves.in), room));
   return moves;
 }
 
