@@ -10,7 +10,6 @@ import gc
 import os
 import statistics
 import sys
-import timeit
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -235,21 +234,6 @@ def other_methods(ranks: Ranks, args: argparse.Namespace) -> None:
         buffer.check()
 
 
-def host_time() -> bool:
-    """Eight threads share one interpreter, which bounds the eager figures. A rank in its own process pays this."""
-    work = Workload(ep.local_groups(1)[0], torch.device("cuda", 0), 16)
-    buffer = work.elastic_buffer(direct=True)
-    rows, handle = work.dispatch(buffer)
-    met = []
-    for name, call in (
-        ("dispatch", partial(work.dispatch, buffer, do_cpu_sync=False)),
-        ("combine", partial(buffer.combine, rows, handle)),
-    ):
-        took = min(timeit.repeat(call, torch.cuda.synchronize, number=CALLS, repeat=20)) / CALLS * 1e6
-        met.append(verdict(f"the host's time for one rank's {name} <= 25 us", f"{took:.1f} us", took <= 25))
-    return all(met)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="interleaved runs of each case")
@@ -266,7 +250,6 @@ def main(argv: list[str] | None = None) -> int:
         met.append(section(ranks, args))
         gc.collect()
         torch.cuda.empty_cache()
-    met.append(host_time())
     other_methods(ranks, args)
     return 0 if all(met) else 1
 

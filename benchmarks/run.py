@@ -31,6 +31,7 @@ GPU_SECTIONS = (
     "pause",
     "share",
     "ep",
+    "ep_host",
     "colocate",
     "gate",
     "vllm",

@@ -42,6 +42,14 @@ int plan_rounds(Call& call, Offset bytes_a_token) {
 /// Of a low-latency call.
 bool dispatches(const Call& call) { return call.shape.verb == Verb::low_latency_dispatch; }
 
+/// Of a low-latency combine, whose caller chooses where the sums go.
+bool sums_overlap_input(const Call& call, int ranks) {
+  const Offset row = call.shape.row_bytes;
+  const Range input{to_address(call.x), bytes(Offset{call.shape.experts} / ranks * call.rows * row)};
+  const Range sums{to_address(call.out), bytes(call.tokens * row)};
+  return sums.start < input.end() && input.start < sums.end();
+}
+
 Offset bytes_a_token(const Call& call) {
   const Verb verb = call.shape.verb;
   const bool combines = verb == Verb::combine || verb == Verb::low_latency_combine || verb == Verb::logfmt_combine;
@@ -212,6 +220,7 @@ void Exchange::announce(Call& call, const char* rows, const Queue& queue) {
   // In a graph, each wait comes after the peers' signals, so no peer is ever given up.
   if (settings_.anywhere && peers() > 1 && !runner_.capturing(queue.stream)) call.ticket = ++tickets_;
   const Address address = to_address(rows);
+  call.own_rows = static_cast<char*>(to_pointer(address));
   call.direct = settings_.anywhere || window_->range().contains(address) ? 1 : 0;
   call.place = static_cast<Offset>(raw(address - window_->range().start));
 }
@@ -369,6 +378,10 @@ void Exchange::finish(Call call, const Queue& queue) {
 
 /// In a graph, signalling from the rows' last block is slower than a launch of its own.
 void Exchange::low_latency(Call call, const Queue& queue) {
+  // LogFMT rounds a rank's own rows like any others.
+  if (call.shape.verb == Verb::low_latency_combine && !sums_overlap_input(call, settings_.peers * settings_.nodes)) {
+    call.own_rows = static_cast<char*>(to_pointer(to_address(call.x)));
+  }
   send_unasked(call, queue);
   meet(call, queue, dispatches(call) ? Step::plan : Step::wait);
   runner_.run(dispatches(call) ? Step::receive : Step::reduce, call, queue);

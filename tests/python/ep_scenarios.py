@@ -324,6 +324,25 @@ def hooks_may_be_late_or_forgotten(group, device):
     same("the sum", buffer.low_latency_combine(rows, ids, weights, calls[0][2])[0], wanted)
 
 
+def a_low_latency_combine_leaves_its_input_free(group, device):
+    """The sums may overwrite it, and so may the caller before a hook."""
+    problem, buffer = problem_for(group, device, SIZE), _verify.low_latency.new_buffer(group, device, SIZE)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(
+        problem.x, problem.ids, SIZE.most, problem.experts, use_fp8=False
+    )
+    terms = problem.x[:, None].expand(-1, SIZE.topk, -1)
+    wanted = reference.weighted_sum(terms, problem.ids >= 0, problem.weights)
+    for expert in range(SIZE.local):
+        answers = rows.clone()
+        out = answers[expert, group.rank() :][: len(wanted)]
+        buffer.low_latency_combine(answers, problem.ids, problem.weights, handle, out=out)
+        same("the sum inside the input", out, wanted)
+    total, _, hook = buffer.low_latency_combine(rows, problem.ids, problem.weights, handle, return_recv_hook=True)
+    rows.fill_(torch.nan)
+    hook()
+    same("the sum after a hook", total, wanted)
+
+
 def a_late_rank_is_named(group, device):
     buffer, problem = elastic(group, device, num_gpu_timeout_secs=0.3)
     last = group.size() - 1
@@ -345,5 +364,6 @@ ANYWHERE = (
     odd_tensors_are_taken,
     pausing_frees_the_memory_and_keeps_the_handles,
     hooks_may_be_late_or_forgotten,
+    a_low_latency_combine_leaves_its_input_free,
 )
 IN_ONE_NODE = (faults_in_calls_that_do_not_wait_are_reported, a_late_rank_is_named)

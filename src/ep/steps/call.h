@@ -119,7 +119,8 @@ struct Call {
   Closing closing;
   int direct;
   Offset place;
-  Offset ticket;  // Zero unless the host must learn when the call has concluded.
+  char* own_rows;  // Its dispatch output or combine input, which its own tokens use with no staging. Or null.
+  Offset ticket;   // Zero unless the host must learn when the call has concluded.
   Fault refusal;
   int first, chunk;  // The round: ordinals in dispatch, and positions in a lane in combine.
   int part_bytes;    // Of a row, for one warp at a time.

@@ -1,5 +1,5 @@
-// Combine. A peer that has announced a place is read there. Any other pushes its rows to the staging of the peer that
-// sent the token. Weights are always pushed.
+// Combine. A peer that has announced a place is read there, and so is this rank itself. Any other pushes its rows to
+// the staging of the peer that sent the token. Weights are always pushed.
 #pragma once
 
 #include "ep/steps/rows.h"
@@ -49,7 +49,7 @@ inline void push_rows(const Call& call) {
     if (call.shape.weighted != 0 && part.begin == 0) {
       push_weights(call, row, own_rows, weights_in(call, share, slot(last)));
     }
-    if (call.direct != 0) continue;
+    if (in_place_for(call, peer)) continue;
 
     if (call.shape.expanded == 0) {
       copy(row, last);

@@ -1,5 +1,5 @@
-// Dispatch. A row goes straight to its place in a peer's output if the peer has announced one, and else once to the
-// peer's staging. Its record always goes to staging.
+// Dispatch. A row goes straight to its place in a peer's output if the peer has announced one or is this rank, and else
+// once to the peer's staging. Its record always goes to staging.
 #pragma once
 
 #include "ep/steps/routing.h"
@@ -231,10 +231,10 @@ inline void receive(const Call& call) {
       targets[column] = row < 0 ? nullptr : call.out + Offset{row} * row_bytes_of(call);
     }
     sync_warp();
-    if (piece < parts) {
-      spread(call, arrival.data, targets, count, part_of(call, piece));
-    } else {
+    if (piece >= parts) {
       receive_scales(call, arrival, rows, count);
+    } else if (!in_place_for(call, arrival.source % call.peers)) {
+      spread(call, arrival.data, targets, count, part_of(call, piece));
     }
   });
 }

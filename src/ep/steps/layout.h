@@ -60,8 +60,14 @@ inline char* share_in(const Call& call, char* staging, int writer) {
   return masks_late(call) ? staging + writer * room_of(call) : staging;
 }
 
+/// Whether the rows that this rank holds for a peer's tokens skip the staging.
+inline bool in_place_for(const Call& call, int peer) {
+  return call.direct != 0 || (peer == call.peer && call.own_rows != nullptr);
+}
+
 /// Where this rank sees a peer's own rows, going by the last signal. Null if they go through staging.
 inline char* place_of(const Call& call, int peer) {
+  if (peer == call.peer && call.own_rows != nullptr) return call.own_rows;
   const Control& control = control_in(call.window);
   const Header& header = control.headers[control.epoch % 2][peer];
   return is_low_latency(call) || header.direct == 0 ? nullptr : control.windows[peer] + header.place;

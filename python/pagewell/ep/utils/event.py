@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,13 @@ __all__ = ["EventHandle", "EventOverlap"]
 
 
 def _current_stream() -> torch.cuda.Stream:
-    return torch.cuda.current_stream(torch.cuda.current_device())  # Without the index it takes twice as long.
+    """What `torch.cuda.current_stream()` gives, in a fraction of its time."""
+    return _stream_named(*torch._C._cuda_getCurrentStream(-1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _stream_named(identity: int, index: int, kind: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=identity, device_index=index, device_type=kind)  # type: ignore[no-untyped-call]
 
 
 class EventHandle:
