@@ -55,6 +55,10 @@ class Combine : public ep::Call {
 
   [[nodiscard]] nb::object routing() const { return routing_object_; }
 
+  [[nodiscard]] auto tensors() const {
+    return std::array{&x_, &weights_, &ids_, &into_, &biases_.front(), &biases_.back()};
+  }
+
   /// Takes the inputs but for the biases. Returns the sums and their weights, to be filled.
   nb::tuple load(nb::handle context) {
     Work work{context};
@@ -110,7 +114,7 @@ class Combine : public ep::Call {
 
 void bind_combine(nb::module_& module) {
   using nb::handle;
-  nb::class_<Combine, ep::Call>(module, "Combine")
+  nb::class_<Combine, ep::Call>(module, "Combine", collectable<Combine>())
       .def(nb::init<handle, handle, handle, handle, bool, bool, bool>(), "routing"_a, "x"_a.none(), "weights"_a.none(),
            "bias"_a.none(), "expanded"_a, "per_choice"_a, "separate"_a)
       .def(nb::init<handle, Verb, handle, handle, handle, handle>(), "routing"_a, "verb"_a, "x"_a.none(),

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "ep_transfer.h"
@@ -75,6 +76,8 @@ class Dispatch : public ep::Call {
   }
 
   [[nodiscard]] nb::object routing() const { return routing_object_; }
+
+  [[nodiscard]] auto tensors() const { return std::array{&cargo_.x, &cargo_.scales, &cargo_.weights, &cargo_.ids}; }
 
   [[nodiscard]] nb::tuple cargo() const {
     return nb::make_tuple(cargo_.x.object(), cargo_.scales.object(), cargo_.weights.object(), cargo_.ids.object());
@@ -226,7 +229,7 @@ void bind_dispatch(nb::module_& module) {
         return new_scales(Tensor{like}, rows, columns, truth(column_major));
       },
       "like"_a, "rows"_a, "columns"_a, "column_major"_a.none());
-  nb::class_<Dispatch, ep::Call>(module, "Dispatch")
+  nb::class_<Dispatch, ep::Call>(module, "Dispatch", collectable<Dispatch>())
       .def(nb::init<const Endpoint&, Verb, handle, handle, handle, handle, handle, handle, handle>(), "endpoint"_a,
            "verb"_a, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), "experts"_a.none(), "max_tokens"_a.none(),
            "alignment"_a.none(), "expanded"_a.none())

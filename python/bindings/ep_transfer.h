@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <cstdint>
 
 #include "ep_routing.h"
@@ -56,6 +57,22 @@ class Work {
   nb::handle work_;
   nb::list tensors_;
 };
+
+/// Shows Python's collector the caller's tensors that a `Held` keeps, which `Held::tensors` lists. A call that is half
+/// done belongs to its buffer, and a tensor's autograd graph may hold that buffer.
+template <class Held>
+nb::type_slots collectable() {
+  constexpr traverseproc traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    for (const Tensor* const tensor : nb::inst_ptr<Held>(self)->tensors()) {
+      if (*tensor) Py_VISIT(tensor->object().ptr());
+    }
+    return 0;
+  };
+  static const std::array<PyType_Slot, 2> slots{{{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {}}};
+  return nb::type_slots{slots.data()};
+}
 
 /// Both come after `Call` is bound.
 void bind_dispatch(nb::module_& module);

@@ -380,6 +380,41 @@ def test_calls_keep_no_reference_to_their_tensors():
     assert [index for index, tensor in enumerate(calls()) if tensor() is not None] == []
 
 
+@pytest.mark.parametrize("call", ["low-latency dispatch", "low-latency combine", "dispatch", "combine"])
+@with_torch
+def test_a_buffer_whose_call_is_half_done_is_collected_with_the_graph_that_holds_it(call):
+    load()
+
+    class Holding(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, buffer):
+            context.buffer = buffer
+            return x.clone()
+
+    def abandon():
+        x, ids = torch.ones(4, 128, dtype=torch.bfloat16), torch.tensor([[0, 1]] * 4)
+        deferred = {"defer_epilogue": True, "async_with_compute_stream": True}
+        if call.startswith("low-latency"):
+            buffer = ep.Buffer(alone(), 0, 2**22, low_latency_mode=True, device=CPU)
+            dispatch = partial(buffer.low_latency_dispatch, topk_idx=ids, num_max_dispatch_tokens_per_rank=4)
+            dispatch = partial(dispatch, num_experts=2, use_fp8=False)
+            rows, _, handle, _, _ = dispatch(x)
+            combine = partial(buffer.low_latency_combine, topk_idx=ids, topk_weights=torch.ones(4, 2), handle=handle)
+            deferred = {"return_recv_hook": True}
+        else:
+            buffer = ep.EPBuffer(alone(), num_bytes=2**21, device=CPU)
+            dispatch = partial(buffer.dispatch, topk_idx=ids, num_experts=2, num_max_tokens_per_rank=4)
+            rows, _, _, handle, _ = dispatch(x)
+            combine = partial(buffer.combine, handle=handle, bias=x)
+        step, given = (dispatch, x) if call.endswith("dispatch") else (combine, rows)
+        step(Holding.apply(given.clone().requires_grad_(), buffer), **deferred)
+        return weakref.ref(buffer)
+
+    dropped = abandon()
+    gc.collect()
+    assert dropped() is None
+
+
 @with_torch
 def test_received_rows_and_ids_are_plain_tensors_that_can_be_resized():
     load()
