@@ -367,6 +367,28 @@ def test_more_rows_than_warps(direct):
     in_threads(body, 2)
 
 
+@pytest.mark.lengthy
+def test_the_next_results_may_be_written_while_a_zero_copy_combine_waits():
+    def body(group, device):
+        size, buffer = scenarios.SIZE, _verify.low_latency.new_buffer(group, device, scenarios.SIZE)
+        problem = problem_for(group, device, size)
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(
+            problem.x, problem.ids, size.most, problem.experts, use_fp8=False
+        )
+        for _ in range(2):  # Loading a kernel may wait for the device.
+            results = buffer.get_next_low_latency_combine_buffer(handle).copy_(rows)
+            occupy(0.2 * group.rank())
+            total, event, _ = buffer.low_latency_combine(
+                results, problem.ids, problem.weights, handle, zero_copy=True, async_finish=True
+            )
+            buffer.get_next_low_latency_combine_buffer(handle).fill_(torch.nan)
+            event.current_stream_wait()
+        terms = problem.x[:, None].expand(-1, size.topk, -1)
+        same("the sum", total, reference.weighted_sum(terms, problem.ids >= 0, problem.weights))
+
+    in_threads(body, 2)
+
+
 def filled_new_tensors_do_not_race(group, device):
     torch.use_deterministic_algorithms(True, warn_only=True)
     _verify.elastic.check(group, device, scenarios.SIZE, every=47)

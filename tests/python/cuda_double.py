@@ -1,5 +1,6 @@
 """Builds the double of CUDA in tests/cuda, once for all tests, and runs PyTorch's real CUDA code on it."""
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -7,6 +8,7 @@ import hashlib
 import importlib.metadata
 import os
 import subprocess
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -99,6 +101,18 @@ double = ctypes.CDLL(None)
 def count(name):
     """One of the counters in tests/cuda/driver/counters.h."""
     return double.double_count(name.encode())
+
+
+@contextlib.contextmanager
+def stalled(stream):
+    released = threading.Event()
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: released.wait() and None)
+    assert double.cuLaunchHostFunc(stream, function, None) == 0
+    try:
+        yield
+    finally:
+        released.set()
+        double.cuCtxSynchronize()
 
 
 def has_context(device):

@@ -1,15 +1,13 @@
 """The double of the CUDA driver refuses what the real one does. Other tests rely on that."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CFUNCTYPE, byref, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import pytest
-from cuda_double import double, on_driver
+from cuda_double import double, on_driver, stalled
 
 NOT_INITIALIZED, INVALID_CONTEXT, NOT_READY = 3, 201, 600
 UNSUPPORTED, INVALIDATED, UNJOINED, ISOLATION, IMPLICIT, CAPTURED_EVENT = 900, 901, 904, 905, 906, 907
@@ -49,18 +47,6 @@ def capturing(mode, flags=NON_BLOCKING):
 
 def end_capture(stream):
     return double.cuStreamEndCapture(stream, byref(c_void_p()))
-
-
-@contextlib.contextmanager
-def stalled(stream):
-    released = threading.Event()
-    function = CFUNCTYPE(None, c_void_p)(lambda _: released.wait() and None)
-    assert double.cuLaunchHostFunc(stream, function, None) == 0
-    try:
-        yield
-    finally:
-        released.set()
-        double.cuCtxSynchronize()
 
 
 def status_of_a_fork(work):

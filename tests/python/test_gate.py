@@ -15,9 +15,8 @@ import gate_cases
 import moving_cases
 import pytest
 from actors import Actor
-from cuda_double import MIB, block, count, double, on_double, on_gate
+from cuda_double import MIB, block, count, double, on_double, on_gate, stalled
 from gate_cases import ends, filled, values
-from test_cuda_double import stalled
 from watching import eventually
 
 import pagewell

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 from actors import Actor
-from cuda_double import MIB, block, count, double, on_double
-from test_cuda_double import enter_context, stalled
+from cuda_double import MIB, block, count, double, on_double, stalled
+from test_cuda_double import enter_context
 from watching import PATIENCE, descriptors, despite_stalls, eventually
 
 import pagewell

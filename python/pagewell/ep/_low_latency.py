@@ -129,7 +129,7 @@ class LowLatency(Base):
         channel = self._low_latency()
         routing = channel.endpoint.checked_routing(getattr(handle, "routing", None))
         if zero_copy:
-            x = self.get_next_low_latency_combine_buffer(handle)
+            x = self._spare_rows(handle)
         verb = Verb.logfmt_combine if use_logfmt else Verb.low_latency_combine
         call = Combine(routing, verb, x, topk_idx, topk_weights, out)
 
@@ -141,7 +141,15 @@ class LowLatency(Base):
         return out, work.event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
-        """The tensor that `zero_copy=True` combines. It is the buffer's own memory, the same for every call."""
+        """The tensor that `zero_copy=True` combines. It is the buffer's own memory, the same for every call.
+
+        DeepEP alternates between two, so its callers write the next while the last is being read. Here the current
+        stream waits for the calls so far.
+        """
+        self._low_latency().ready().follow(self._side.current())
+        return self._spare_rows(handle)
+
+    def _spare_rows(self, handle: Any) -> Tensor:
         _, _, most, hidden, experts = handle
         spare = self._low_latency().spare(2 * experts * most * hidden)
         return spare.view(torch.bfloat16).view(experts // self.group_size, self.group_size * most, hidden)

@@ -71,6 +71,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
         *value = has_fault("grace") ? 1 : 0;
         break;
+      case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        *value = 2;
+        break;
       case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID:
         *value = -1;  // As on a machine without NUMA.
         break;
