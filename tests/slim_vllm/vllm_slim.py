@@ -4,6 +4,7 @@ Unpack it and put the folder on PYTHONPATH. It expects PyTorch 2.11 with Triton,
 what EXPECTED lists.
 """
 
+import argparse
 import re
 import shutil
 import subprocess
@@ -64,7 +65,7 @@ def add_vllm(wheel, site):
         (site / f"{name}.py").write_text(f"{kinds} = object\n")
 
 
-def main(out, python="3.12"):
+def main(out, python):
     with tempfile.TemporaryDirectory() as scratch:
         wheels, site = Path(scratch, "wheels"), Path(scratch, "site")
         platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_26", "2014")]
@@ -77,4 +78,7 @@ def main(out, python="3.12"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("python", nargs="?", default="3.12")
+    main(**vars(parser.parse_args()))
