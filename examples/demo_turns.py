@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pagewell._devices import presence
 from pagewell._monitor import usage
 
 GIB = 2**30
@@ -88,6 +89,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--gibibytes", type=float, default=4, help="of each model")
     parser.add_argument("--plot", type=Path, help="where to draw the turns")
     args = parser.parse_args(arguments)
+    if not presence.has_gpu():
+        parser.error("it needs an NVIDIA GPU. demo.py runs without one")
     room = args.gibibytes + 0.5
     with contextlib.ExitStack() as stack:
         first, second = (stack.enter_context(contextlib.closing(Model())) for _ in range(2))

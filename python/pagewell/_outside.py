@@ -63,7 +63,7 @@ def _find(named: Sequence[int]) -> list[turns.Paged]:
             raise LookupError(
                 f"neither pid {pid} nor any process that it started has GPU memory behind pagewell's gate. Start the "
                 "program with `pagewell run`, and with --all-memory unless it uses PyTorch. If it is in a container, "
-                "run this command there"
+                "run this command there. Only the program itself can pause CPU tensors"
             )
         found |= {one.pid: one for one in its}
     return list(found.values())

@@ -105,7 +105,8 @@ def publish(name: str, tensors: Mapping[str, torch.Tensor], *, writable: bool = 
             if not _share.in_heap(kind, index, address):
                 raise ValueError(
                     f"cannot publish {name!r}: the tensor {key!r} is not in pagewell's heap. "
-                    f"Call pagewell.install({kind!r}) first, and then make or clone it."
+                    f"Call pagewell.install({kind!r}) first, and then make or clone it. One on a mapped file, as "
+                    "from_pretrained gives on the CPU, on a NumPy array or from deepcopy must be cloned."
                 ) from None
         raise
     _kept[number] = list(storages.values())

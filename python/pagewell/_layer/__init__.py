@@ -137,7 +137,7 @@ def _build_once(layer: Path, compiler: list[str], kind: str, build: TorchBuild) 
             return
         for abandoned in layer.parent.glob("building-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        print(f"pagewell: compiling the layer for PyTorch {build.version}, once", file=sys.stderr, flush=True)
+        print(f"pagewell: compiling the {kind} layer for PyTorch {build.version}, once", file=sys.stderr, flush=True)
         # A folder for each attempt: the compiler of a killed one may still be writing.
         with tempfile.TemporaryDirectory(prefix="building-", dir=layer.parent) as scratch:
             output = Path(scratch, "layer.so")
