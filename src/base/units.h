@@ -49,6 +49,7 @@ struct Range {
 
   [[nodiscard]] constexpr Address end() const { return start + size; }
   [[nodiscard]] constexpr bool contains(Address address) const { return start <= address && address < end(); }
+  [[nodiscard]] constexpr bool overlaps(Range other) const { return start < other.end() && other.start < end(); }
   friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 

@@ -43,11 +43,10 @@ int plan_rounds(Call& call, Offset bytes_a_token) {
 bool dispatches(const Call& call) { return call.shape.verb == Verb::low_latency_dispatch; }
 
 /// Of a low-latency combine, whose caller chooses where the sums go.
-bool sums_overlap_input(const Call& call, int ranks) {
+bool sums_overlap_input(const Call& call) {
   const Offset row = call.shape.row_bytes;
-  const Range input{to_address(call.x), bytes(Offset{call.shape.experts} / ranks * call.rows * row)};
-  const Range sums{to_address(call.out), bytes(call.tokens * row)};
-  return sums.start < input.end() && input.start < sums.end();
+  const Range input{to_address(call.x), bytes(row * call.rows * local_experts(call))};
+  return input.overlaps({to_address(call.out), bytes(row * call.tokens)});
 }
 
 Offset bytes_a_token(const Call& call) {
@@ -354,7 +353,6 @@ void Exchange::combine_rest(Call& call, const Queue& queue) {
 }
 
 void Exchange::send_unasked(Call& call, const Queue& queue) {
-  enter(call, queue);
   plan_rounds(call, bytes_a_token(call));
   admit(call, queue);
   call.routing = dispatches(call) ? 1 : 0;
@@ -363,6 +361,7 @@ void Exchange::send_unasked(Call& call, const Queue& queue) {
 }
 
 void Exchange::start(Call call, const Queue& queue) {
+  enter(call, queue);
   send_unasked(call, queue);
   signal(call, queue);
 }
@@ -378,8 +377,9 @@ void Exchange::finish(Call call, const Queue& queue) {
 
 /// In a graph, signalling from the rows' last block is slower than a launch of its own.
 void Exchange::low_latency(Call call, const Queue& queue) {
+  enter(call, queue);
   // LogFMT rounds a rank's own rows like any others.
-  if (call.shape.verb == Verb::low_latency_combine && !sums_overlap_input(call, settings_.peers * settings_.nodes)) {
+  if (call.shape.verb == Verb::low_latency_combine && !sums_overlap_input(call)) {
     call.own_rows = static_cast<char*>(to_pointer(to_address(call.x)));
   }
   send_unasked(call, queue);

@@ -39,7 +39,7 @@ std::vector<Offset> Gathers::places_for(std::span<const Range> tensors) const {
   std::vector<Offset> places{used_};
   for (const Range tensor : tensors) {
     const Address own_part = staging.start + end + tensor.size * static_cast<std::uint64_t>(rank);
-    const bool in_the_way = tensor.size != 0_B && tensor.end() > staging.start + used && tensor.start < staging.end();
+    const bool in_the_way = tensor.size != 0_B && tensor.overlaps({staging.start + used, staging.size - used});
     if (in_the_way && tensor.start != own_part) {
       throw Error{Code::wrong_state,
                   "a tensor lies in the session's free room, but not where this all-gather puts it. ",

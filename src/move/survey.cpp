@@ -39,7 +39,7 @@ Survey::Survey(Lanes& lanes, Bytes small_page, const Scope& scope) {
         one.stays = slot.shared || slot.page->exposed;
         one.fresh = one.fresh || block->serial + fresh_blocks > scope.allocations;
         one.young = one.young || block->serial + young_blocks > scope.allocations;
-        one.wanted = one.wanted || (range.start < scope.wanted.end() && scope.wanted.start < range.end());
+        one.wanted = one.wanted || range.overlaps(scope.wanted);
         spilled = spilled || one.on_host();
       });
       if (spilled) spilled_blocks.push_back(range);
