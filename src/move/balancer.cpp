@@ -139,13 +139,12 @@ void Balancer::review(Clock::time_point now) {
   window_ = next;
 }
 
-Bytes Balancer::copy_ahead(Clock::time_point now) {
+void Balancer::copy_ahead(Clock::time_point now) {
   // A switch of turns would have to wait for it.
-  if (uses_ == nullptr || !capabilities_.aliasing || quota_->turns() != nullptr || now < next_copy_) return 0_B;
+  if (uses_ == nullptr || !capabilities_.aliasing || quota_->turns() != nullptr || now < next_copy_) return;
   next_copy_ = now + shortest_window;
   const Barrier::Pass paged_in{*barrier_, std::try_to_lock};
-  if (!paged_in || driver_->safe_point() == nullptr) return 0_B;
-  Bytes wanted{};
+  if (!paged_in || driver_->safe_point() == nullptr) return;
   mover_->unless_moving([&] {
     copying_ = true;
     const Finally end{[this] {
@@ -157,22 +156,8 @@ Bytes Balancer::copy_ahead(Clock::time_point now) {
     const Locked locked{*lock_};
     if (!no_capture || stats_->host_held_bytes == 0_B) return;
     const Bytes room = copies_->room();
-    if (room == 0_B && turn_.stocked) return;
-    const Survey found = survey({});
-    std::vector<PageUse> leaving;
-    if (turn_.began != 0) leaving = Tiering::alternating(found.pages, turn_.began, time());
-    Bytes size{};
-    for (PageUse& one : leaving) {
-      size += one.page->size;
-      one.use = {};  // They are in use all the time, so that is no reason to copy them again.
-    }
-    if (size != 0_B && !std::exchange(turn_.stocked, true)) wanted = size + Bytes{stats_->spilled_bytes.current};
-    for (const PageUse& one : tiering_.next_to_leave(found.pages, excess(room, size), time())) {
-      if (size == 0_B || one.page->returned_at != turn_.began) leaving.push_back(one);
-    }
-    if (copies_->make(leaving, time())) next_copy_ = now;
+    if (room != 0_B && copies_->make(tiering_.next_to_leave(survey({}).pages, room, time()), time())) next_copy_ = now;
   });
-  return wanted;
 }
 
 void Balancer::recall(Range range, bool drains) {
@@ -257,10 +242,7 @@ Balancer::Result Balancer::relocate(const Occasion& occasion, Door* door) {
       for (Residence* residence : frozen) residence->moving = false;
     }};
     const std::uint64_t splits = stats_->pages_split;
-    const Moves moves = choose(occasion);
-    const UseTable::Time now = time();
-    moved = relocator_->carry_out(moves, now);
-    if (moves.undoes_a_swap) turn_ = {.began = now + 1, .stocked = false};
+    moved = relocator_->carry_out(choose(occasion), time());
     tiering_.note_moved(moved.moved_out, moved.moved_in);
     any_split = stats_->pages_split != splits;
     survey(occasion);

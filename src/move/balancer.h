@@ -39,9 +39,8 @@ class Balancer {
   void note_use() PAGEWELL_UNLOCKED;
   /// Brings back what fits into room that has gone unused for a while. One thread calls it, several times a second.
   void review(Clock::time_point now) PAGEWELL_UNLOCKED;
-  /// Copies a few pages that are likely to leave to idle host pages, and stops nothing. The thread that calls `review`
-  /// calls it as often. Where data takes turns, it returns once a turn the host pages that would hold all of that.
-  Bytes copy_ahead(Clock::time_point now) PAGEWELL_UNLOCKED;
+  /// Copies a few cold pages to idle host pages, and stops nothing. The thread that calls `review` calls it as often.
+  void copy_ahead(Clock::time_point now) PAGEWELL_UNLOCKED;
   /// `copy_ahead` holds pages that may be needed at the limit. This waits for it to let go, and then keeps it away.
   class NoCopies {
    public:
@@ -109,13 +108,6 @@ class Balancer {
   unsigned shortages_to_skip_ PAGEWELL_RECORD = 0;
   unsigned shortages_between_looks_ PAGEWELL_RECORD = 0;
   std::atomic<Clock::time_point> uses_paid_until_{};
-
-  /// Of the data that last got its place back from other data.
-  struct Turn {
-    UseTable::Time began = 0;
-    bool stocked = true;
-  };
-  Turn turn_ PAGEWELL_RECORD;
 
   /// The stretch of time over which `review` watches the room.
   struct Window {

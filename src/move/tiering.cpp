@@ -54,8 +54,7 @@ Moves for_return_of_a_turn(Tiering::Pages pages, Time since) {
   Moves moves{
       .splits = {},
       .out = select(pages, [&](const PageUse& one) { return can_leave(one) && one.page->returned_at == swap; }),
-      .in = select(pages, [&](const PageUse& one) { return can_return(one) && one.page->exile.evicted_at == swap; }),
-      .undoes_a_swap = true};
+      .in = select(pages, [&](const PageUse& one) { return can_return(one) && one.page->exile.evicted_at == swap; })};
   return moves.out.empty() ? Moves{} : moves;
 }
 
@@ -132,12 +131,6 @@ std::vector<PageUse> Tiering::needed_last(Pages pages, Bytes size, Time now) con
     return std::pair{one.page->size == small_page_, order};
   });
   return first_of(std::move(later), size);
-}
-
-std::vector<PageUse> Tiering::alternating(Pages pages, Time swap, Time now) {
-  return select(pages, [&](const PageUse& one) {
-    return can_leave(one) && one.page->returned_at == swap && now >= swap + one.use.period * periods_in_a_turn;
-  });
 }
 
 Moves Tiering::for_shortage(Pages pages, Shortage shortage, Time now) const {

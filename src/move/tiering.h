@@ -23,7 +23,6 @@ struct Moves {
   std::vector<PageUse> splits;
   std::vector<PageUse> out;
   std::vector<PageUse> in;
-  bool undoes_a_swap = false;
 
   [[nodiscard]] bool any() const { return !splits.empty() || !out.empty() || !in.empty(); }
 };
@@ -65,8 +64,6 @@ class Tiering {
 
   /// The pages that a shortage of `size` would evict, of those that the program has stopped using.
   [[nodiscard]] std::vector<PageUse> next_to_leave(Pages pages, Bytes size, Time now) const;
-  /// The pages that got their place back at `swap` and have had a lasting turn, and so are likely to leave again.
-  [[nodiscard]] static std::vector<PageUse> alternating(Pages pages, Time swap, Time now);
 
   /// Counts the uses of host pages, and judges their evictions. It comes before `for_uses`.
   void learn(Pages pages, Time now);

@@ -1,7 +1,6 @@
 // Host pages that are made ahead of a spill, since each is slow to make.
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
@@ -22,20 +21,16 @@ class HostStock {
   void review(const Stats& stats, Bytes budget, Time now) {
     if (expiry_) {
       if (now < *expiry_) return;
-      if (stats.spilled_bytes.peak != 0) return;
       wanted_ = 0_B;  // It may still be growing, if its thread was held up.
-      if (stats.host_held_bytes != 0_B) heap_->release_host_pages();
+      if (stats.spilled_bytes.peak == 0 && stats.host_held_bytes != 0_B) heap_->release_host_pages();
       return;
     }
     const bool slow_to_make = !heap_->driver().capabilities().overcommits;
     if (!slow_to_make || budget == 0_B || Bytes{stats.held_bytes.all.current} < budget / 2) return;
-    want(budget / 7);  // Enough to run in 0.9 times the live peak.
+    wanted_ = budget / 7;  // Enough to run in 0.9 times the live peak.
     expiry_ = now + std::chrono::minutes{1};
     if (!grow() && stats.host_held_bytes == 0_B) expiry_.reset();  // Spilling is off, but may be turned on later.
   }
-
-  /// Has it grow until the heap holds that much of host pages, idle or not.
-  void want(Bytes size) { wanted_ = std::max(wanted_, size); }
 
   /// Makes one page, if one is due, and says whether it did. A failure ends the growth.
   bool grow() {

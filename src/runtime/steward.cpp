@@ -46,7 +46,7 @@ void Steward::review() {
   publish(stats, activity, anew);
   stock_.review(stats, member_->reserved(), ledger::Clock::now());
   heap_->balancer().review(Balancer::Clock::now());
-  stock_.want(heap_->balancer().copy_ahead(Balancer::Clock::now()));
+  heap_->balancer().copy_ahead(Balancer::Clock::now());
 }
 
 void Steward::answer() {

@@ -317,27 +317,6 @@ TEST(Eviction, TwoModelsInTurnSoonChangePlacesAtTheFirstUse) {
   }
 }
 
-TEST(HostCopies, ModelsThatTakeTurnsAreCopiedAheadAndThenOnlyRemapped) {
-  GatedBed bed{page * 40, page * 60};
-  const std::array models{bed.make_many(10, page * 3), bed.make_many(10, page * 3)};
-  Balancer::Clock::time_point clock{};
-  for (int turn = 0; turn < 5; ++turn) {
-    const Bytes before = bed.device.copied_out();
-    for (int pass = 0; pass < 24; ++pass) {
-      for (const Range weight : models.at(turn % 2)) bed.multiply(weight, weight, weight);
-    }
-    EXPECT_TRUE(turn < 3 || bed.device.copied_out() == before) << "turn " << turn;
-    bed.machine.synchronize({});
-    for (int round = 0; round < 8; ++round) {
-      const Bytes wanted = bed.heap->balancer().copy_ahead(clock += 1s);
-      EXPECT_EQ(wanted, turn > 1 && round == 0 ? page * 40 : 0_B) << "turn " << turn;
-      while (bed.heap->stock_host_page(wanted)) {
-      }
-    }
-    EXPECT_TRUE(bed.intact());
-  }
-}
-
 /// A loop that fills the device, and then a block that starts on the host.
 struct SpilledBed : GatedBed {
   SpilledBed() : GatedBed{page * 30, page * 40}, layers{make_many(7, page * 3)}, large{make(page * 9)} {
