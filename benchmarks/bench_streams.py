@@ -7,7 +7,6 @@ from bench_workloads import Run, compare, measure, run_in_turns, summary
 from report import Report
 
 STEPS = {"fsdp": 100, "serving": 36}  # About seven seconds of each.
-REQUEST_STEPS = 30
 TIMEOUT = 90
 
 
@@ -32,14 +31,6 @@ def section(report: Report, workloads: list[str]) -> None:
             report.target(f"{workload} held", "<= expandable segments", figure, ours <= theirs)
             figure = f"held {capped:.2f} GiB of {cap / GiB:.2f}"
             report.target(f"{workload} under a cap", "finishes in 1.05 x live + 128 MiB", figure, capped <= cap / GiB)
-
-
-def requests_section(report: Report) -> None:
-    # An allocator that strands each dead stream's memory must not starve the other process.
-    cases = {name: partial(measure, "requests", name, REQUEST_STEPS, "--cap=24") for name in ("pagewell", "native")}
-    if runs := run_in_turns(report, "requests", cases, TIMEOUT):
-        judge_time(report, "requests", runs, 1.5)
-        judge_results(report, "requests", runs)
 
 
 def judge_time(report: Report, workload: str, runs: dict[str, Run], most: float) -> None:

@@ -22,11 +22,14 @@ import forking
 import torch
 from report import Report
 
-PROGRAM_SECTIONS = ("workloads", "paired", "streams", "requests", "deterministic")
 GPU_SECTIONS = (
     "latency",
     "fixed",
-    *PROGRAM_SECTIONS,
+    "workloads",
+    "paired",
+    "streams",
+    "requests",
+    "deterministic",
     "spill",
     "pause",
     "share",
@@ -93,7 +96,6 @@ def main(argv: list[str] | None = None) -> int:
         ),
         "paired": lambda: bench_paired.section(report, args.workloads, args.steps, args.repeats, gpu["bytes"]),
         "streams": partial(bench_streams.section, report, [name for name in args.workloads if name not in one_stream]),
-        "requests": partial(bench_streams.requests_section, report),
         "deterministic": lambda: bench_workloads.deterministic_section(
             report, one_stream, args.deterministic_steps, gpu["bytes"]
         ),

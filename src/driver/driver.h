@@ -33,17 +33,18 @@ struct StreamIdentity {
 };
 
 struct Capabilities {
-  Bytes alignment;            // Of every block. A power of two, like both page sizes.
-  Bytes small_page;           // The least that can be mapped.
-  Bytes large_page;           // Large enough for driver calls not to matter. May equal `small_page`.
-  Bytes largest_reservation;  // A multiple of `large_page`.
-  bool aliasing;              // One page may have several mappings at once.
-  bool asynchronous;          // Streams queue work. If not, every event has always finished.
-  bool overcommits;           // Pages cost nothing until written, so their sum may pass the device's total.
-  bool host_pages = false;    // It has `create_on_host`. Without `aliasing`, such pages differ only in name.
-  Bytes padding{};            // Kernels may touch this much past what was asked for.
-  Bytes giant_page{};         // If not zero, a third size, which makes large regions quicker to pause and resume.
-  Bytes giant_from{};         // What a region holds before it gets any.
+  Bytes alignment;                // Of every block. A power of two, like both page sizes.
+  Bytes small_page;               // The least that can be mapped.
+  Bytes large_page;               // Large enough for driver calls not to matter. May equal `small_page`.
+  Bytes largest_reservation;      // A multiple of `large_page`.
+  bool aliasing;                  // One page may have several mappings at once.
+  bool asynchronous;              // Streams queue work. If not, every event has always finished.
+  bool overcommits;               // Pages cost nothing until written, so their sum may pass the device's total.
+  bool host_pages = false;        // It has `create_on_host`. Without `aliasing`, such pages differ only in name.
+  bool record_all_waits = false;  // It has no event for a whole device.
+  Bytes padding{};                // Kernels may touch this much past what was asked for.
+  Bytes giant_page{};             // If not zero, a third size, which makes large regions quicker to pause and resume.
+  Bytes giant_from{};             // What a region holds before it gets any.
 
   [[nodiscard]] constexpr Bytes largest_page() const { return giant_page > large_page ? giant_page : large_page; }
 
@@ -106,7 +107,7 @@ class Driver {
   virtual void destroy_event(Event event) PAGEWELL_UNLOCKED = 0;
   /// Makes `event` stand for the work queued on `stream` so far. `Code::wrong_state` if the stream is capturing.
   virtual void record(Event event, Stream stream) PAGEWELL_UNLOCKED = 0;
-  /// The same for every stream of the device, destroyed ones included. It may wait. Not during a capture.
+  /// The same for every stream of the device, destroyed ones included. Not during a capture.
   virtual void record_all(Event event) PAGEWELL_UNLOCKED = 0;
   virtual bool finished(Event event) PAGEWELL_UNLOCKED = 0;
   /// Blocks the calling thread until the event has finished.

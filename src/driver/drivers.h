@@ -91,6 +91,7 @@ constexpr Capabilities ascend_capabilities(Bytes granularity = 2_MiB) {
           .aliasing = false,
           .asynchronous = true,
           .overcommits = false,
+          .record_all_waits = true,
           .padding = 32_B};
 }
 

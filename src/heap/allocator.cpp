@@ -11,8 +11,7 @@ class Allocator::Visit {
  public:
   Visit(Allocator& allocator, const Request& request, bool spills) : lock_{allocator.lock_} {
     const Locked locked{*lock_};
-    allocator.idle_->admit(request.stream.handle);
-    lane_ = &allocator.lanes_->find_or_add(request, spills);
+    lane_ = &allocator.lane_for(request, spills);
     ++lane_->visitors;
   }
   Visit(const Visit&) = delete;
@@ -124,12 +123,30 @@ Address Allocator::hand_out(Span& block, const Request& request) noexcept {
   return address;
 }
 
+bool Allocator::may_take_over_a_lane(const Request& request) {
+  const Locked locked{*lock_};
+  return lanes_->may_take_over(request);
+}
+
+Lane& Allocator::lane_for(const Request& request, bool spills) {
+  idle_->admit(request.stream.handle);
+  Lane* const taken = lanes_->take_over(request, spills, fences_->latest_passed());
+  if (taken == nullptr) return lanes_->find_or_add(request, spills);
+  for (Arena* arena : taken->arenas()) slots_->change_stream(*arena, request.stream.handle);
+  return *taken;
+}
+
 /// Zero if the device has no room.
 Address Allocator::try_slowly(Pending& pending) {
   const Request& request = pending.request;
   const Barrier::Pass paged_in{*barrier_};
   fences_->note({driver_, request.stream});
-  fences_->tick(request.stream.handle);
+  if (may_take_over_a_lane(request)) {
+    fences_->advance(request.stream.handle);
+    if (request.outside_captures) fences_->cover_external_streams();
+  } else {
+    fences_->tick(request.stream.handle);
+  }
   if (request.region != RegionId{}) attempt([this] { reclaimer_->sweep(); });  // It can do without.
   const Visit visit{*this, request, false};
   Arena& arena = visit.arena_for(pending.size);

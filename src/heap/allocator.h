@@ -46,6 +46,8 @@ class Allocator {
   Address hand_out(Span& block, const Request& request) noexcept PAGEWELL_LOCKED;
 
   Address allocate_slowly(Pending pending) PAGEWELL_UNLOCKED;
+  bool may_take_over_a_lane(const Request& request) PAGEWELL_UNLOCKED;
+  Lane& lane_for(const Request& request, bool spills) PAGEWELL_LOCKED;
   Address try_slowly(Pending& pending) PAGEWELL_UNLOCKED;
   bool await_turn(Pending& pending, RoomSeeker& seeker) PAGEWELL_UNLOCKED;
   Address place(Arena& arena, const Pending& pending) PAGEWELL_UNLOCKED;

@@ -14,6 +14,7 @@ constexpr std::size_t streams_per_tick = 4;
 
 Fences::Fences(Driver& driver, Captures& captures)
     : asynchronous_{driver.capabilities().asynchronous},
+      record_all_waits_{driver.capabilities().record_all_waits},
       captures_{&captures},
       passed_{asynchronous_ ? 0 : std::numeric_limits<Epoch>::max()} {
   const MutexLock lock{mutex_};
@@ -227,7 +228,8 @@ Epoch Fences::follow(const StreamUse& use, Epoch epoch, Occasion occasion) {
     }
   }
   KnownStream& stream = stream_of(device, use.stream);
-  const bool by_stream = !stream.external || (use.stream.beside_captures && device.lost <= device.whole.finished());
+  const bool spares_device = use.stream.beside_captures || record_all_waits_;
+  const bool by_stream = !stream.external || (spares_device && device.lost <= device.whole.finished());
   Timeline& timeline = by_stream ? stream.timeline : device.whole;
   if (hold && device.whole.finished() < epoch) {
     attempt([&]() PAGEWELL_REQUIRES(mutex_) {
@@ -296,6 +298,7 @@ std::optional<Epoch> Fences::mark_devices() {
 }
 
 void Fences::cover_external_streams() {
+  if (record_all_waits_) return;
   {
     const MutexLock lock{mutex_};
     const Timeline& whole = devices_.front().whole;

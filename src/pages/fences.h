@@ -39,7 +39,8 @@ class Fences {
   Fences(Driver& driver, Captures& captures);
 
   [[nodiscard]] Epoch now() const { return now_.load(); }
-  [[nodiscard]] bool passed(Epoch epoch) const { return epoch <= passed_.load(std::memory_order_acquire); }
+  [[nodiscard]] Epoch latest_passed() const { return passed_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool passed(Epoch epoch) const { return epoch <= latest_passed(); }
 
   /// Comes before any work of that stream uses the heap, and for an external one with each call that names it.
   void note(const StreamUse& use) PAGEWELL_UNLOCKED;
@@ -59,7 +60,7 @@ class Fences {
 
   /// Ends the epoch with an event on each whole device, and returns it. Empty during a capture.
   std::optional<Epoch> mark_devices() PAGEWELL_UNLOCKED;
-  /// The same without a failure, if an external stream holds the epochs up and no such event is unfinished.
+  /// The same without a failure or a wait, if an external stream holds the epochs up and no such event is unfinished.
   void cover_external_streams() PAGEWELL_UNLOCKED;
   /// Whether those events have finished. The epoch has then passed. False during a capture.
   bool devices_finished(Epoch epoch) PAGEWELL_UNLOCKED;
@@ -128,6 +129,7 @@ class Fences {
   bool any_stream_captures(std::optional<Stream> caller) PAGEWELL_REQUIRES(mutex_);
 
   const bool asynchronous_;
+  const bool record_all_waits_;
   Captures* captures_;
   std::atomic<Epoch> now_{1};
   std::atomic<Epoch> passed_;

@@ -1,6 +1,7 @@
 #include "pages/journal.h"
 
 #include "base/error.h"
+#include "pages/page.h"
 
 namespace pagewell {
 
@@ -58,6 +59,17 @@ void Journal::show_blocks(const Arena& arena) const noexcept {
       show_block(*block);
       if (block->state != Span::State::owned)
         tell(Change::Kind::free_requested, {block->address(), block->requested}, arena);
+    }
+  });
+}
+
+void Journal::tell_pages(Change::Kind kind, Arena& arena) const noexcept {
+  if (!observed()) return;
+  attempt([&] {
+    for (Extent* extent : arena.extents_with_twins()) {
+      std::vector<Site> sites = mapped_sites(*extent);
+      std::erase_if(sites, [](Site site) { return mapping_at(site).page->home != site; });
+      for (const SiteRun& run : runs_of(sites)) tell(kind, run.range(), arena);
     }
   });
 }

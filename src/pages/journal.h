@@ -41,6 +41,8 @@ class Journal {
   /// The history has no way to say that a page left from under a block, so a pause hides the blocks, as if freed.
   void hide_blocks(const Arena& arena) const noexcept;
   void show_blocks(const Arena& arena) const noexcept;
+  /// Tells it of every page that is shown in the arena.
+  void tell_pages(Change::Kind kind, Arena& arena) const noexcept;
 
  private:
   void note_move(Site from, Site to) noexcept;

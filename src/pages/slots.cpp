@@ -83,6 +83,7 @@ void Slots::detach(const Span& block) noexcept {
     extent.last_use = now;
     return;
   }
+  extent.arena->last_free = now;
   for_each_slot(block, [&](Extent& part, std::uint32_t index) PAGEWELL_LOCKED {
     if (part.slots[index].page != nullptr) part.views[block.view].mappings[index].last_use = now;
     remove_user(part, index);
@@ -126,6 +127,12 @@ Page& Slots::take_page(Extent& extent, std::uint32_t index) noexcept {
   count_unbacked(*extent.arena, page.size);
   if (page.tier == Tier::host) stats_->spilled_bytes.remove(raw(page.size));
   return page;
+}
+
+void Slots::change_stream(Arena& arena, Stream stream) noexcept {
+  journal_->tell_pages(Change::Kind::unmapped, arena);
+  arena.stream = stream;
+  journal_->tell_pages(Change::Kind::mapped, arena);
 }
 
 // Getting pages

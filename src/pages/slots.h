@@ -50,6 +50,9 @@ class Slots {
   void attach(Extent& extent, std::uint32_t view, Bytes offset, Bytes size) noexcept PAGEWELL_LOCKED;
   void detach(const Span& block) noexcept PAGEWELL_LOCKED;
 
+  /// The arena has no block, and no work uses its addresses.
+  void change_stream(Arena& arena, Stream stream) noexcept PAGEWELL_LOCKED;
+
   /// Starts a search, within which `choose` succeeds once a page.
   void begin_search() PAGEWELL_LOCKED { ++search_; }
   bool choose(Page& page) const PAGEWELL_LOCKED { return std::exchange(page.search, search_) != search_; }

@@ -88,6 +88,7 @@ class Arena : public ArenaTraits {
   Bytes freed{};   // In all its life.
   Bytes saved{};   // The pages that its saved slots need.
   Bytes backed{};  // The pages of its slots, or its segments from a source.
+  Epoch last_free = 0;
 
  private:
   Span* new_span() noexcept;

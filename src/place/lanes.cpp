@@ -1,5 +1,6 @@
 #include "place/lanes.h"
 
+#include <limits>
 #include <set>
 
 namespace pagewell {
@@ -14,6 +15,35 @@ Lane* Lanes::search(LaneKey key) {
   if (found == lanes_.end()) return nullptr;
   latest_ = &*found;
   return &found->second;
+}
+
+/// The latest in use, which is the likeliest to have its pages still.
+std::map<LaneKey, Lane>::iterator Lanes::to_take_over(const Request& request, bool spills, Epoch passed) {
+  auto best = lanes_.end();
+  if (!request.stream.external || request.pool != PoolId{} || memory_of(request.region) != Memory::paged ||
+      find(request, spills) != nullptr) {
+    return best;
+  }
+  for (auto at = lanes_.begin(); at != lanes_.end() && at->first.pool == PoolId{}; ++at) {
+    const auto& [other, lane] = *at;
+    if (other.region != request.region || other.spills != spills || !lane.small.external) continue;
+    if (!lane.vacant() || lane.last_free() > passed) continue;
+    if (best == lanes_.end() || lane.last_free() > best->second.last_free()) best = at;
+  }
+  return best;
+}
+
+bool Lanes::may_take_over(const Request& request) {
+  return to_take_over(request, false, std::numeric_limits<Epoch>::max()) != lanes_.end();
+}
+
+Lane* Lanes::take_over(const Request& request, bool spills, Epoch passed) {
+  const auto vacant = to_take_over(request, spills, passed);
+  if (vacant == lanes_.end()) return nullptr;
+  auto node = lanes_.extract(vacant);
+  node.key().stream = request.stream.handle;
+  latest_ = &*lanes_.insert(std::move(node)).position;
+  return &latest_->second;
 }
 
 Lane& Lanes::find_or_add(const Request& request, bool spills) {

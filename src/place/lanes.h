@@ -1,6 +1,7 @@
 // Which lane a request belongs to.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <map>
@@ -33,6 +34,8 @@ struct Lane {
 
   std::array<Arena*, 3> arenas() { return {&small, &large, &giant}; }
   [[nodiscard]] bool unused() const { return visitors == 0 && small.unused() && large.unused() && giant.unused(); }
+  [[nodiscard]] bool vacant() const { return visitors == 0 && small.live + large.live + giant.live == 0_B; }
+  [[nodiscard]] Epoch last_free() const { return std::max({small.last_free, large.last_free, giant.last_free}); }
 
   Arena& arena_for(Bytes size) {
     if (size <= small.page_size / 2) return small;
@@ -75,6 +78,12 @@ class Lanes {
     return latest_ != nullptr && latest_->first == key ? &latest_->second : search(key);
   }
   Lane& find_or_add(const Request& request, bool spills) PAGEWELL_LOCKED;
+  /// Mapping a lane costs far more than a short-lived stream's work, and the driver may give each such stream a new
+  /// handle. So an external stream that has no lane takes another's vacant one, once its last free has passed.
+  /// Null if it takes none. The caller gives the lane's arenas their new stream.
+  Lane* take_over(const Request& request, bool spills, Epoch passed) PAGEWELL_LOCKED;
+  /// Whether it would, if every epoch had passed.
+  bool may_take_over(const Request& request) PAGEWELL_LOCKED;
   /// Call it when a pool loses its last reference.
   void forget_latest() PAGEWELL_LOCKED { latest_ = nullptr; }
 
@@ -91,6 +100,7 @@ class Lanes {
 
  private:
   LaneKey canonical(LaneKey key) PAGEWELL_LOCKED;
+  std::map<LaneKey, Lane>::iterator to_take_over(const Request& request, bool spills, Epoch passed) PAGEWELL_LOCKED;
   Lane* search(LaneKey key) PAGEWELL_LOCKED;
 
   Pools* pools_;

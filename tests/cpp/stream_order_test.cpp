@@ -131,6 +131,63 @@ TEST_P(StreamOrder, OutsideCapturesAStreamForEachRequestStrandsNothing) {
   EXPECT_EQ(heap.stats().host_waits, 0U);
 }
 
+TEST_P(StreamOrder, AStreamForEachRequestMapsNothingAfterTheFirst) {
+  std::uint64_t calls_of_the_first = 0;
+  for (std::uintptr_t number = 1; number <= 20; ++number) {
+    const StreamRef stream{Stream{number}, true};
+    for (const Bytes size : {512_B, 128_MiB}) {
+      const Range block{heap.allocate({.size = size, .stream = stream, .outside_captures = true}), size};
+      bed.device.write({0, stream.handle}, block, Tag{number});
+      EXPECT_EQ(heap.find(block.start)->stream, stream.handle);
+      heap.free(block.start);
+    }
+    bed.machine.destroy({0, stream.handle});
+    bed.device.finish_all();
+    if (number == 1) calls_of_the_first = heap.stats().driver_calls;
+  }
+  EXPECT_EQ(heap.stats().driver_calls, calls_of_the_first);
+}
+
+TEST_P(StreamOrder, ANewStreamLeavesALaneThatHasABlockOrUnfinishedWork) {
+  const auto written_on = [&](std::uintptr_t number) {
+    const Range block{heap.allocate({.size = 512_B, .stream = {Stream{number}, true}, .outside_captures = true}),
+                      512_B};
+    bed.device.write({0, Stream{number}}, block, Tag{number});
+    return block.start;
+  };
+  const Address kept = written_on(1);
+  bed.device.finish_all();
+  const Address freed = written_on(2);
+  heap.free(freed);
+  EXPECT_NE(written_on(3), freed);
+  EXPECT_EQ(heap.find(kept)->stream, Stream{1});
+
+  bed.device.finish_all();
+  EXPECT_EQ(written_on(4), freed);
+}
+
+TEST(WithNoEventForAWholeDevice, ExternalStreamsMakeNothingWaitWhileThereIsRoom) {
+  Capabilities capabilities = cuda_capabilities;
+  capabilities.record_all_waits = true;
+  Testbed bed{capabilities, 8_GiB};
+  Heap& heap = *bed.heap;
+  bed.machine.set_room(true);
+  const auto written_on = [&](std::uintptr_t number) {
+    const Range block{heap.allocate({.size = 256_MiB, .stream = {Stream{number}, true}, .outside_captures = true}),
+                      256_MiB};
+    bed.device.write({0, Stream{number}}, block, Tag{number});
+    return block.start;
+  };
+  for (std::uintptr_t number = 1; number <= 4; ++number) heap.free(written_on(number));
+
+  const Address shared = written_on(1);
+  heap.record_stream(shared, {Stream{2}, true}, heap.driver());
+  heap.free(shared);
+  written_on(2);
+  bed.device.finish_all();
+  EXPECT_EQ(written_on(1), shared);
+}
+
 TEST_P(StreamOrder, AShortageLeavesAPeersCaptureAlone) {
   heap.add_streams(bed.second, [] { return std::vector<Stream>{}; });
   heap.free(bed.written(1_GiB, stream_a).start);

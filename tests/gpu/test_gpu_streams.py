@@ -1,5 +1,7 @@
 """Memory that passes between streams and devices."""
 
+import contextlib
+
 import pytest
 import torch
 from allocators import GiB, MiB, heap_stats
@@ -50,6 +52,23 @@ def test_memory_of_destroyed_streams_is_reused_after_their_work():
     assert found.tolist() == [[turn + 1] * 2 for turn in range(6)]
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == 2 * MiB
+
+
+def test_streams_that_each_serve_one_request_keep_their_bytes():
+    """Some find the last request finished, and may have its addresses. Others find it still running."""
+    found = torch.zeros(60, 2, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    with contextlib.ExitStack() as all_alive:  # So that no two have the same handle.
+        for turn in range(len(found)):
+            with torch.cuda.stream(all_alive.enter_context(foreign_stream())):
+                scratch = filled((1 + turn % 7 * 12) * MiB, turn + 1)
+                occupy(0.02)
+                found[turn] = extremes(scratch)
+                del scratch
+            if turn % 3 == 0:
+                torch.cuda.synchronize()
+    torch.cuda.synchronize()
+    assert found.tolist() == [[turn + 1] * 2 for turn in range(len(found))]
 
 
 @pytest.mark.pagewell_only

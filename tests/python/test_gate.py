@@ -84,6 +84,22 @@ def test_pages_pass_on_once_an_external_stream_is_done_though_nothing_names_it_a
 
 
 @on_gate
+def test_a_stream_for_each_request_maps_nothing_after_the_first():
+    import torch
+
+    pagewell.install()
+    cu.start()
+    calls = set()
+    for stream in [cu.new_stream() for _ in range(20)]:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+            cu.fill(block(128).data_ptr(), 1, stream=stream)
+        cu.call("cuStreamSynchronize", stream)
+        cu.call("cuStreamDestroy", stream)
+        calls.add(pagewell.stats().driver_calls)
+    assert len(calls) == 1
+
+
+@on_gate
 def test_a_capture_survives_a_neighbours_request_for_idle_pages():
     def capture():
         kept, stream = filled(1, 0), cu.new_stream()

@@ -89,6 +89,7 @@ class CudaDriver final : public Driver {
     properties_ = cuda::device_page_properties(in_context, index);
     host_properties_ = cuda::host_page_properties(in_context, index);
     capabilities_.host_pages = cuda::can_create(in_context, host_properties_);
+    capabilities_.record_all_waits = in_context->cuCtxRecordEvent == nullptr;
 
     std::size_t granularity = 0;
     check(cu.cuMemGetAllocationGranularity(&granularity, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
