@@ -35,6 +35,8 @@ def main() -> None:
                 options[option[2:].replace("-", "_")] = text
             case ["--spill" | "--explain" | "--gate" | "--all-memory" | "--take-turns" as option, *rest]:
                 options[option[2:].replace("-", "_")] = True
+            case ["--no-gate", *rest]:
+                options["gate"] = False
             case ["--replace", names, *rest]:
                 options["replace"].append(names)
             case ["--", program, *arguments]:

@@ -207,7 +207,7 @@ def test_the_commands_own_budget_arrives_as_typed(options):
 
 
 def test_the_plain_forms_of_the_options_do_not_load_typer():
-    options = ["--budget", "1GiB", "--replace", "torch_memory_saver", "--report", os.devnull]
+    options = ["--budget", "1GiB", "--replace", "torch_memory_saver", "--report", os.devnull, "--no-gate"]
     command = [sys.executable, "-X", "importtime", *RUN[1:], *options, "--", "true"]
     imports = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stderr
     assert "pagewell._run" in imports and "typer" not in imports
