@@ -142,8 +142,7 @@ Address Allocator::try_slowly(Pending& pending) {
   const Barrier::Pass paged_in{*barrier_};
   fences_->note({driver_, request.stream});
   if (may_take_over_a_lane(request)) {
-    fences_->advance(request.stream.handle);
-    if (request.outside_captures) fences_->cover_external_streams();
+    fences_->advance(request.stream.handle, request.outside_captures);
   } else {
     fences_->tick(request.stream.handle);
   }

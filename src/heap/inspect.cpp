@@ -47,9 +47,8 @@ void append_extent(Extent& extent, std::vector<Segment>& segments) {
   if (extent.arena->source != nullptr) mark(edges[0], 0_B, extent.size, 1);
   for (Extent* part : {&extent, extent.fine.get()}) {
     if (part == nullptr) continue;
-    for (const Site site : mapped_sites(*part)) {
-      if (mapping_at(site).page->home == site)
-        mark(edges[site.view], part->page_size() * site.slot, part->page_size(), 1);
+    for (const Site site : home_sites(*part)) {
+      mark(edges[site.view], part->page_size() * site.slot, part->page_size(), 1);
     }
   }
   for (const Span* span = extent.first; span != nullptr; span = span->after) {

@@ -50,8 +50,11 @@ class Fences {
   /// A stream that the owner's `Watch` knows is about to be destroyed. Its work may still be running.
   void end_stream(Driver& owner, Stream handle) noexcept PAGEWELL_UNLOCKED;
 
-  /// Ends the epoch on every stream, and learns what has finished.
-  void advance(std::optional<Stream> caller) PAGEWELL_UNLOCKED { step(caller, true); }
+  /// Ends the epoch on every stream, and learns what has finished. `outside_captures` is the request's.
+  void advance(std::optional<Stream> caller, bool outside_captures = false) PAGEWELL_UNLOCKED {
+    step(caller, true);
+    if (outside_captures) cover_external_streams();
+  }
   /// Learns what has finished. It also ends the epoch, but with many streams only now and then.
   void tick(std::optional<Stream> caller) PAGEWELL_UNLOCKED { step(caller, false); }
   /// Sees to it that `epoch` will finish on one stream, and returns the latest that has. For a stream that may have
@@ -60,8 +63,6 @@ class Fences {
 
   /// Ends the epoch with an event on each whole device, and returns it. Empty during a capture.
   std::optional<Epoch> mark_devices() PAGEWELL_UNLOCKED;
-  /// The same without a failure or a wait, if an external stream holds the epochs up and no such event is unfinished.
-  void cover_external_streams() PAGEWELL_UNLOCKED;
   /// Whether those events have finished. The epoch has then passed. False during a capture.
   bool devices_finished(Epoch epoch) PAGEWELL_UNLOCKED;
   /// The caller knows that no device has any work, so the current epoch passes with no event.
@@ -115,6 +116,8 @@ class Fences {
 
   Holds hold_captures_off() PAGEWELL_EXCLUDES(mutex_);
   void step(std::optional<Stream> caller, bool urgent);
+  /// `mark_devices` with no failure or wait, if an external stream holds the epochs up and no such event is unfinished.
+  void cover_external_streams() PAGEWELL_UNLOCKED;
   KnownDevice& device_of(Driver& owner) PAGEWELL_REQUIRES(mutex_);
   KnownStream& stream_of(KnownDevice& device, StreamRef stream) PAGEWELL_REQUIRES(mutex_);
   void list_streams(KnownDevice& device) PAGEWELL_REQUIRES(mutex_);

@@ -67,8 +67,7 @@ void Journal::tell_pages(Change::Kind kind, Arena& arena) const noexcept {
   if (!observed()) return;
   attempt([&] {
     for (Extent* extent : arena.extents_with_twins()) {
-      std::vector<Site> sites = mapped_sites(*extent);
-      std::erase_if(sites, [](Site site) { return mapping_at(site).page->home != site; });
+      std::vector<Site> sites = home_sites(*extent);
       for (const SiteRun& run : runs_of(sites)) tell(kind, run.range(), arena);
     }
   });

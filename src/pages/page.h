@@ -76,4 +76,11 @@ struct Page {
   std::list<Page>::iterator self;
 };
 
+/// The sites at which snapshots and the history show the extent's pages.
+inline std::vector<Site> home_sites(Extent& extent) {
+  std::vector<Site> sites = mapped_sites(extent);
+  std::erase_if(sites, [](Site site) { return mapping_at(site).page->home != site; });
+  return sites;
+}
+
 }  // namespace pagewell

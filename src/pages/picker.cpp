@@ -23,10 +23,7 @@ Room Picker::room_for(const Need& need) {
 Page* Picker::take_passed(const Need& need, Tier tier, std::optional<Bytes> size, bool& advanced) {
   Page* page = idle_->oldest(tier, size);
   if (page != nullptr && !fences_->passed(page->last_use) && !std::exchange(advanced, true)) {
-    lock_->unlocked([&] {
-      fences_->advance(need.caller);
-      if (need.outside_captures) fences_->cover_external_streams();
-    });
+    lock_->unlocked([&] { fences_->advance(need.caller, need.outside_captures); });
     page = idle_->oldest(tier, size);
   }
   if (page == nullptr || !fences_->passed(page->last_use)) return nullptr;

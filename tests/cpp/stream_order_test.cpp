@@ -10,6 +10,13 @@ namespace {
 
 constexpr PoolId pool{0, 1};
 
+/// A block as the C API makes it, with unfinished work on the external stream of that number.
+Address written_externally(Testbed& bed, Bytes size, std::uintptr_t number) {
+  const Address start = bed.heap->allocate({.size = size, .stream = {Stream{number}, true}, .outside_captures = true});
+  bed.device.write({0, Stream{number}}, {start, size}, Tag{number});
+  return start;
+}
+
 class StreamOrder : public ::testing::TestWithParam<bool> {
  protected:
   /// A block that only a graph has used.
@@ -120,11 +127,8 @@ TEST_P(StreamOrder, AnExternalStreamsPagesLeaveOnceALaterRequestHasNamedIt) {
 
 TEST_P(StreamOrder, OutsideCapturesAStreamForEachRequestStrandsNothing) {
   for (std::uintptr_t number = 1; number <= 20; ++number) {
-    const StreamRef stream{Stream{number}, true};
-    const Range block{heap.allocate({.size = 128_MiB, .stream = stream, .outside_captures = true}), 128_MiB};
-    bed.device.write({0, stream.handle}, block, Tag{number});
-    heap.free(block.start);
-    bed.machine.destroy({0, stream.handle});
+    heap.free(written_externally(bed, 128_MiB, number));
+    bed.machine.destroy({0, Stream{number}});
     bed.device.finish_all();
   }
   EXPECT_LE(bed.held(), 384_MiB);
@@ -134,14 +138,12 @@ TEST_P(StreamOrder, OutsideCapturesAStreamForEachRequestStrandsNothing) {
 TEST_P(StreamOrder, AStreamForEachRequestMapsNothingAfterTheFirst) {
   std::uint64_t calls_of_the_first = 0;
   for (std::uintptr_t number = 1; number <= 20; ++number) {
-    const StreamRef stream{Stream{number}, true};
     for (const Bytes size : {512_B, 128_MiB}) {
-      const Range block{heap.allocate({.size = size, .stream = stream, .outside_captures = true}), size};
-      bed.device.write({0, stream.handle}, block, Tag{number});
-      EXPECT_EQ(heap.find(block.start)->stream, stream.handle);
-      heap.free(block.start);
+      const Address block = written_externally(bed, size, number);
+      EXPECT_EQ(heap.find(block)->stream, Stream{number});
+      heap.free(block);
     }
-    bed.machine.destroy({0, stream.handle});
+    bed.machine.destroy({0, Stream{number}});
     bed.device.finish_all();
     if (number == 1) calls_of_the_first = heap.stats().driver_calls;
   }
@@ -149,12 +151,7 @@ TEST_P(StreamOrder, AStreamForEachRequestMapsNothingAfterTheFirst) {
 }
 
 TEST_P(StreamOrder, ANewStreamLeavesALaneThatHasABlockOrUnfinishedWork) {
-  const auto written_on = [&](std::uintptr_t number) {
-    const Range block{heap.allocate({.size = 512_B, .stream = {Stream{number}, true}, .outside_captures = true}),
-                      512_B};
-    bed.device.write({0, Stream{number}}, block, Tag{number});
-    return block.start;
-  };
+  const auto written_on = [&](std::uintptr_t number) { return written_externally(bed, 512_B, number); };
   const Address kept = written_on(1);
   bed.device.finish_all();
   const Address freed = written_on(2);
@@ -172,12 +169,7 @@ TEST(WithNoEventForAWholeDevice, ExternalStreamsMakeNothingWaitWhileThereIsRoom)
   Testbed bed{capabilities, 8_GiB};
   Heap& heap = *bed.heap;
   bed.machine.set_room(true);
-  const auto written_on = [&](std::uintptr_t number) {
-    const Range block{heap.allocate({.size = 256_MiB, .stream = {Stream{number}, true}, .outside_captures = true}),
-                      256_MiB};
-    bed.device.write({0, Stream{number}}, block, Tag{number});
-    return block.start;
-  };
+  const auto written_on = [&](std::uintptr_t number) { return written_externally(bed, 256_MiB, number); };
   for (std::uintptr_t number = 1; number <= 4; ++number) heap.free(written_on(number));
 
   const Address shared = written_on(1);
